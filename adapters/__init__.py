@@ -1,0 +1,1 @@
+"""The agent's side. Never imports torch or the pool."""

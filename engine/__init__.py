@@ -1,0 +1,1 @@
+"""The built-in engine, for laptops and CI. Private."""

@@ -1,0 +1,19 @@
+"""Loading a model's files, with one message for every way in which the model can be missing. Private."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from .errors import ForgewayError
+
+
+@contextmanager
+def loading(model: str) -> Iterator[None]:
+    """Wrap a `from_pretrained` call."""
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().splitlines()[0].rstrip(".") if str(error).strip() else type(error).__name__
+        raise ForgewayError(
+            f"cannot load the model {model!r}: {reason}. Set `model` (or --model) to a Hugging Face name that this "
+            "machine can download, or to a folder that holds the model; a gated model needs HF_TOKEN"
+        ) from None

@@ -1,0 +1,65 @@
+"""The top level of `forgeway.toml`."""
+
+from pathlib import Path
+
+from pydantic import Field, SecretStr, field_validator
+
+from .engine import EngineSettings
+from .gateway import GatewaySettings
+from .reward import RewardSettings
+from .section import Section
+from .train import TrainSettings
+from .window import WindowSettings
+
+
+class Settings(Section):
+    model: str = Field("HuggingFaceTB/SmolLM2-135M-Instruct", min_length=1)
+    """The model to train: a Hugging Face name or a folder."""
+    experiment: str = "default"
+    """Names the Postgres schema (`default` is `public`), the weights folder and the adapters."""
+    home: Path = Path(".forgeway")
+    """The folder for weights, logs, keys and the embedded database."""
+    database_url: SecretStr | None = None
+    """A `postgresql://` URL, version 15 or later. Absent: the embedded Postgres."""
+    admin_key: SecretStr | None = None
+    """The key of whoever scores. Absent: generated into `home`."""
+    agent_key: SecretStr | None = None
+    """The key of agents that have no episode key. Required unless the gateway listens on loopback only."""
+
+    gateway: GatewaySettings = Field(default_factory=GatewaySettings)
+    engine: EngineSettings = Field(default_factory=EngineSettings)
+    window: WindowSettings = Field(default_factory=WindowSettings)
+    reward: RewardSettings = Field(default_factory=RewardSettings)
+    train: TrainSettings = Field(default_factory=TrainSettings)
+
+    @field_validator("experiment")
+    @classmethod
+    def _names_a_schema(cls, name: str) -> str:
+        plain = name.isascii() and name[:1].isalnum() and name.replace("-", "").replace("_", "").isalnum()
+        if not plain or len(name) > 48:
+            raise ValueError("use at most 48 letters, digits, - and _, starting with a letter or digit")
+        if name in ("public", "information_schema") or name.startswith("pg_"):
+            raise ValueError("Postgres keeps this schema name for itself; choose another")
+        return name
+
+    @field_validator("home")
+    @classmethod
+    def _absolute(cls, home: Path) -> Path:
+        return home.expanduser().absolute()
+
+    @field_validator("database_url", "admin_key", "agent_key", mode="before")
+    @classmethod
+    def _empty_is_absent(cls, secret: object) -> object:
+        return secret or None
+
+    @property
+    def db_schema(self) -> str:
+        return "public" if self.experiment == "default" else self.experiment
+
+    @property
+    def weights_dir(self) -> Path:
+        return self.home.absolute() / "weights" / self.experiment
+
+    @property
+    def logs_dir(self) -> Path:
+        return self.home.absolute() / "logs" / self.experiment

@@ -1,0 +1,22 @@
+"""The `[train]` table."""
+
+from pydantic import Field
+
+from .section import Section
+
+
+class TrainSettings(Section):
+    groups_per_step: int = Field(4, ge=1)
+    """B: groups in a batch."""
+    flush_seconds: float = Field(60, ge=0)
+    """When no group is open, a short batch is trained after this long."""
+    max_steps: int | None = Field(None, ge=0)
+    """The step at which the trainer exits, counted from the experiment's start. Absent: no end."""
+    learning_rate: float = Field(1e-5, gt=0)
+    """AdamW's learning rate."""
+    lora_rank: int = Field(16, ge=0)
+    """The rank of the LoRA adapter; 0 trains the full weights."""
+    temperature: float = Field(1.0, ge=0.01, le=2)
+    """The temperature of trained calls whose client asks for none, or for 0."""
+    max_is_weight: float = Field(5.0, gt=0)
+    """CISPO's cap on a token's importance weight."""

@@ -1,0 +1,75 @@
+"""The nouns that pass between the pool and the trainer. Private."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Call:
+    """One prompt and one sampled reply, as stored: only the tokens that no earlier call of its episode holds.
+
+    Its prompt is the first `base_tokens` of the prompt and reply of the call `base_id`, then `new_ids`.
+    """
+
+    id: str
+    base_id: str | None = None
+    base_tokens: int = 0
+    new_ids: Sequence[int]
+    completion_ids: Sequence[int]
+    logprobs: Sequence[float]
+    temperature: float = 1.0
+    version: int = 0
+    finish_reason: str = "stop"
+    excluded: str | None = None
+    """Why the call is outside the loss. Its tokens may still be part of later prompts."""
+    rewards: Mapping[str, float] = field(default_factory=dict)
+    """Process rewards by name."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Episode:
+    """A scored episode. Its calls are in start order, so a call's base always comes before it."""
+
+    id: str
+    reward: float
+    calls: Sequence[Call]
+    seconds: float = 0.0
+    """Wall time from its first call to its finish, less the time that it waited in the gateway."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Group:
+    """The scored episodes of one task; failed and expired ones are left out."""
+
+    id: str
+    position: int = 0
+    task: str = ""
+    domain: str = "default"
+    episodes: Sequence[Episode]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Probe:
+    """What the trainer's weights make of a fixed text, so that an engine can be shown to hold the same weights.
+
+    Both lists have the logprob of each of `ids[1:]` at temperature 1.
+    """
+
+    ids: list[int]
+    logprobs: list[float]
+    base_logprobs: list[float]
+    """Under version 0. They tell an adapter that does nothing from rounding noise."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Version:
+    """A set of weights. Version 0 is the base model and has no folder."""
+
+    version: int
+    state: str
+    name: str
+    """What engines call it. Never used for other weights, even by another database."""
+    path: str | None
+    """A PEFT folder if `lora_rank` is above 0, otherwise a Hugging Face model folder."""
+    lora_rank: int
+    probe: Probe | None
