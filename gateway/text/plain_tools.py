@@ -1,0 +1,87 @@
+"""Tools as plain text, for chat templates that know nothing of them. Short, since every call pays for each token."""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..conversation import Message, Tool, ToolCall
+from .calls import json_object
+
+Mark = Callable[[str], str]
+
+EXAMPLE = '<tool_call>{"name": ..., "arguments": {...}}</tool_call>'
+
+
+def describe(tools: Sequence[Tool], example: str) -> str:
+    return "\n".join(["Tools:", *(_signature(tool["function"]) for tool in tools), f"To call one: {example}"])
+
+
+def as_text(messages: Sequence[Message], mark: Mark) -> list[Message]:
+    """Calls become the assistant's text, and each run of results one user turn."""
+    plain: list[Message] = []
+    for at, message in enumerate(messages):
+        if message.role == "tool":
+            earlier = plain.pop().content + "\n" if at and messages[at - 1].role == "tool" else ""
+            plain.append(Message("user", f"{earlier}Result: {message.content}"))
+        elif message.tool_calls:
+            parts = [message.content, *(_call(call, mark) for call in message.tool_calls)]
+            plain.append(Message("assistant", "\n".join(filter(None, parts)), message.reasoning))
+        else:
+            plain.append(message)
+    return plain
+
+
+def _call(call: ToolCall, mark: Mark) -> str:
+    parsed = json_object(call.arguments)
+    arguments = (call.arguments or "{}") if parsed is None else _json(parsed)
+    return f'{mark("<tool_call>")}{{"name": {_json(call.name)}, "arguments": {arguments}}}{mark("</tool_call>")}'
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _signature(function: dict[str, Any]) -> str:
+    schema = function.get("parameters") or {}
+    line = f"{function['name']}({_fields(schema)})"
+    if function.get("description"):
+        line += f": {function['description']}"
+    definitions = schema.get("$defs") if isinstance(schema, dict) else None
+    if isinstance(definitions, dict):
+        line += "".join(f"\n  {name} = {_type(definition)}" for name, definition in definitions.items())
+    return line
+
+
+def _fields(schema: Any) -> str:
+    properties = schema.get("properties") if isinstance(schema, dict) else None
+    if not isinstance(properties, dict):
+        return ""
+    required = schema["required"] if isinstance(schema.get("required"), list) else []
+    return ", ".join(
+        f"{name}{'' if name in required else '?'}: {_type(field)}{_remark(field)}" for name, field in properties.items()
+    )
+
+
+def _remark(schema: Any) -> str:
+    return f" ({schema['description']})" if isinstance(schema, dict) and schema.get("description") else ""
+
+
+def _type(schema: Any) -> str:
+    match schema:
+        case {"enum": [*values]}:
+            return "|".join(map(_json, values))
+        case {"const": value}:
+            return _json(value)
+        case {"anyOf": [*choices]} | {"oneOf": [*choices]}:
+            return "|".join(map(_type, choices))
+        case {"$ref": str(reference)}:
+            return reference.rpartition("/")[2]
+        case {"properties": dict()}:
+            return f"{{{_fields(schema)}}}"
+        case {"items": items}:
+            return f"[{_type(items)}]"
+        case {"type": [*names]}:
+            return "|".join(map(str, names))
+        case {"type": name}:
+            return str(name)
+    return "any"
