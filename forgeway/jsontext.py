@@ -1,0 +1,62 @@
+"""JSON for text that agents really send. Private.
+
+orjson is fast but rejects half an emoji (a lone surrogate), which the standard library accepts; so each is tried in
+turn. Either way a lone surrogate is written as an escape and a valid pair never is.
+"""
+
+import json
+import re
+from typing import Any
+
+import orjson
+
+_UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
+
+
+def loads(raw: bytes | str) -> Any:
+    """Raises ValueError, or RecursionError for absurd nesting."""
+    try:
+        return orjson.loads(raw)
+    except orjson.JSONDecodeError:
+        return json.loads(raw, parse_constant=_refuse_constant, parse_float=_finite)
+
+
+def dumps(value: object, *, sort_keys: bool = False) -> bytes:
+    try:
+        return orjson.dumps(value, option=orjson.OPT_SORT_KEYS if sort_keys else 0)
+    except orjson.JSONEncodeError:
+        text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), sort_keys=sort_keys)
+        return text.encode("utf-8", "backslashreplace")
+
+
+def storable(text: str) -> str:
+    """Postgres' `text` and `jsonb` hold neither NUL nor lone surrogates: each becomes U+FFFD."""
+    return _UNSTORABLE.sub("\ufffd", text)
+
+
+def jsonb(value: object) -> str:
+    """A value as a `jsonb` parameter."""
+    return dumps(_storable_value(value)).decode()
+
+
+def _storable_value(value: object) -> object:
+    if isinstance(value, str):
+        return storable(value)
+    if isinstance(value, dict):
+        return {storable(str(key)): _storable_value(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_storable_value(item) for item in value]
+    return value
+
+
+def _refuse_constant(name: str) -> float:
+    raise NotFinite(f"{name} is not a finite number")
+
+
+def _finite(text: str) -> float:
+    number = float(text)
+    return _refuse_constant(text[:20]) if abs(number) == float("inf") else number
+
+
+class NotFinite(ValueError):
+    """NaN or an infinity, which JSON cannot hold."""
