@@ -1,0 +1,105 @@
+"""The self-check: the fastest way to run this model that agrees with its plain forward on a tiny forest."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .flex import FlexAttention
+from .forest import Forest, Pair
+from .forward import Method, decoder_of, device_of, run
+from .head import Head
+from .segments import SegmentAttention
+from .swap import Unsupported, swapped
+
+FP32_TOLERANCE = 1e-4
+HALF_TOLERANCE = 0.1
+"""Of the error in a token's logits, relative to their spread."""
+
+
+def choose_method(model: nn.Module) -> tuple[Method, str]:
+    """The method, and why no faster one will do ("" for the fastest). It leaves the model as it was."""
+    decoder = decoder_of(model)
+    name = type(decoder).__name__
+    if decoder.config.is_encoder_decoder:
+        raise ValueError(f"{name} is an encoder-decoder model; only decoders can be trained")
+    pairs = _tiny_pairs(decoder.config.get_text_config().vocab_size)
+    forest = Forest.from_pairs(pairs)
+    kinds = [FlexAttention, SegmentAttention] if device_of(model).type == "cuda" else [SegmentAttention]
+    reason = ""
+    with torch.no_grad(), ExitStack() as stack:
+        for module in model.modules():
+            stack.enter_context(swapped(module, "training", False))
+        expected = torch.cat([_plain_logits(model, pairs[int(key)]) for key in forest.keys])
+        for method in [*map(Method, kinds), Method(None), Method(None, chunked=False)]:
+            try:
+                if method.attention is not None:
+                    _check_isolation(model, forest)
+                _check_logits(model, method, forest, expected)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # an unknown architecture may fail in any way
+                first_line = str(error).strip().partition("\n")[0]
+                reason = (
+                    first_line if isinstance(error, Unsupported) else f"it raised {type(error).__name__}: {first_line}"
+                )
+                if hasattr(model, "reset_iter_state"):  # FSDP is still in the forward that failed
+                    model.reset_iter_state()
+            else:
+                return method, reason
+    raise ValueError(f"{name} cannot be trained, even on plain rows, because {reason}; it must be a causal decoder")
+
+
+def _tiny_pairs(vocabulary: int) -> list[Pair]:
+    """A fork in a prompt, a fork in a completion, and a second tree."""
+    ordinary = np.arange(min(vocabulary // 2, 256), min(vocabulary, 1024))  # special tokens tend to be first or last
+    ids = np.resize(np.random.default_rng(0).permutation(ordinary), 40).tolist()
+    return [
+        (ids[:9], ids[9:19]),
+        (ids[:7] + ids[19:22], ids[22:28]),
+        (ids[:7] + ids[19:22], ids[22:24] + ids[28:32]),
+        (ids[32:35], ids[35:40]),
+    ]
+
+
+def _plain_logits(model: nn.Module, pair: Pair) -> Tensor:
+    ids = torch.tensor([[*pair[0], *pair[1]]], device=device_of(model))
+    logits: Tensor = model(input_ids=ids, use_cache=False, return_dict=True).logits
+    return logits[0, -len(pair[1]) - 1 : -1]
+
+
+def _check_isolation(model: nn.Module, forest: Forest) -> None:
+    """NaN in one branch must reach no other. Unlike a tolerance, this finds the faintest leak at any precision."""
+    poisoned = forest.shape.stops[0] - 1
+
+    def poison(_module: nn.Module, _args: Any, embeddings: Tensor) -> Tensor:
+        return embeddings.index_fill(1, torch.tensor([poisoned], device=embeddings.device), torch.nan)
+
+    with decoder_of(model).get_input_embeddings().register_forward_hook(poison):
+        others = np.arange(poisoned + 1, forest.tokens)
+        # A fused kernel that masks, where this one skips, would multiply the NaN by zero and spread it.
+        hidden = run(model, Method(SegmentAttention), forest, others, lambda _head, hidden: hidden)
+    if hidden.isnan().any():
+        raise Unsupported("it has recurrent or other layers that would carry one branch into the next")
+
+
+def _check_logits(model: nn.Module, method: Method, forest: Forest, expected: Tensor) -> None:
+    dtypes = {expected.dtype}
+
+    def all_logits(head: Head, hidden: Tensor) -> Tensor:
+        dtypes.add(hidden.dtype)
+        return head.map(hidden, hidden.new_ones(len(hidden)), lambda logits, _rows: logits)
+
+    found = run(model, method, forest, forest.sources(), all_logits)
+    found, expected = (logits.float().clamp(min=-1e4) for logits in (found, expected))  # some forbid tokens by -inf
+    errors = (found - expected).std(-1) / expected.std(-1).clamp(min=1e-6)
+    dtypes |= {parameter.dtype for parameter in model.parameters()}
+    rounded = expected.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    if rounded or torch.is_autocast_enabled(expected.device.type) or min(dtype.itemsize for dtype in dtypes) < 4:
+        error, tolerance = errors.median(), HALF_TOLERANCE  # rounding may send a few tokens to another expert
+    else:
+        error, tolerance = errors.max(), FP32_TOLERANCE
+    if not error <= tolerance:
+        raise Unsupported(f"its logits differ from those of a plain forward by {error:.2g} of their spread")

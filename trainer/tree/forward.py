@@ -1,0 +1,106 @@
+"""One forward of a model over a forest."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from .attention import Attention, tree_layers
+from .forest import Forest
+from .head import Head, probe_logits
+from .shape import Ints, Shape
+from .swap import Unsupported, swapped
+
+
+@dataclass(frozen=True)
+class Method:
+    """A way to run a model on a forest."""
+
+    attention: type[Attention] | None
+    """None: one padded row per branch, under the model's own attention."""
+    chunked: bool = True
+    """False: the model computes its own logits, whole."""
+
+
+def decoder_of(model: nn.Module) -> PreTrainedModel:
+    """The transformers model inside any wrappers."""
+    for module in model.modules() if isinstance(model, nn.Module) else ():
+        if isinstance(module, PreTrainedModel) and module.get_output_embeddings() is not None:
+            return module
+    raise ValueError(
+        f"{type(model).__name__} is not a transformers language model with an output head; "
+        "load it with AutoModelForCausalLM"
+    )
+
+
+def device_of(model: nn.Module) -> torch.device:
+    """Where the model's input goes."""
+    return next(decoder_of(model).get_input_embeddings().parameters()).device
+
+
+def run(
+    model: nn.Module, method: Method, forest: Forest, sources: Ints, finish: Callable[[Head, Tensor], Tensor]
+) -> Tensor:
+    """Call the model once, and return `finish(head, the hidden states of the tokens at sources)`.
+
+    `finish` runs as the last act of the model's forward and its result leaves as the model's output, because FSDP
+    gathers the head's weight only for that long, and starts its backward from that output.
+    """
+    decoder, device = decoder_of(model), device_of(model)
+    ids, shape = (forest.ids, forest.shape) if forest.tokens else (np.zeros(2, np.int64), Shape(np.arange(2)))
+    if method.attention is None:
+        rows = _rows(ids, shape)
+        sources = shape.branches_of(sources) * rows.shape[1] + shape.positions[sources]
+        arrays = {"input_ids": rows}
+    else:
+        # Without a padding mask, transformers would take each jump in the positions for the start of a packed row.
+        arrays = {
+            "input_ids": ids[None],
+            "position_ids": shape.positions[None],
+            "attention_mask": np.ones_like(ids)[None],
+        }
+    inputs: dict[str, Any] = {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
+    if getattr(decoder.config.get_text_config(), "output_router_logits", False):
+        inputs["output_router_logits"] = False  # the auxiliary loss would count a shared token once, not once a call
+
+    head_module = decoder.get_output_embeddings()
+    width = head_module.weight.shape[0] if not hasattr(head_module, "out_features") else head_module.out_features
+    head_inputs: list[Tensor] = []
+
+    def stand_in(hidden: Tensor) -> Tensor:
+        head_inputs.append(hidden)
+        return probe_logits(width, hidden.device)
+
+    def last_act(_module: nn.Module, _args: Any, output: Any) -> None:
+        head_swap.close()
+        if not method.chunked:
+            head, states = Head(nn.Identity()), output.logits
+        elif len(head_inputs) == 1:
+            head, states = Head.fitted(head_module, width, output.logits), head_inputs.pop()
+        else:
+            raise Unsupported("it does not call its output head once")
+        if states.shape[:-1] != arrays["input_ids"].shape:
+            raise Unsupported("it does not give one output for each token")
+        output.logits = finish(head, states.flatten(0, 1).index_select(0, torch.from_numpy(sources).to(states.device)))
+
+    with ExitStack() as stack, ExitStack() as head_swap:
+        if method.attention is not None:
+            stack.enter_context(tree_layers(model, shape, method.attention, device))
+        if method.chunked:
+            head_swap.enter_context(swapped(head_module, "forward", stand_in))
+        stack.enter_context(model.register_forward_hook(last_act, prepend=True))
+        result: Tensor = model(**inputs, use_cache=False, return_dict=True).logits
+    return result
+
+
+def _rows(ids: Ints, shape: Shape) -> Ints:
+    """Padded on the right, where a causal model never looks, so that no mask is needed."""
+    rows = np.zeros((len(shape.stops), shape.lengths.max()), np.int64)
+    for row, stop, length in zip(rows, shape.stops, shape.lengths, strict=True):
+        row[:length] = ids[shape.path(stop - 1)]
+    return rows

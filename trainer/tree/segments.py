@@ -1,0 +1,129 @@
+"""Tree attention by segments: no mask of the whole forest, and no work on pairs from different branches.
+
+A segment's keys are seen by the queries from its start to its end, and causally so: one kernel call. Each query's
+calls are merged by their log-sum-exp. Given the merged output, each call's backward gives its exact share.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .kernels import FlashKernel, PlainKernel, at_least_fp32, flash_works
+from .shape import Shape
+
+BLOCK = 128
+"""The keys in a tile whose mask or scores are held whole."""
+
+
+@dataclass(frozen=True)
+class Tile:
+    queries: slice | Tensor
+    keys: slice
+    window: int | None = None
+    distances: Tensor | None = None
+    """With a window: how many positions each query lies past the first key."""
+
+    def visible(self) -> Tensor | None:
+        if self.window is None or self.distances is None:
+            return None
+        distances = self.distances[:, None] - torch.arange(self.keys.stop - self.keys.start).to(self.distances)
+        return (distances >= 0) & (distances < self.window)
+
+
+class SegmentAttention:
+    """The attention of one forest, for the layers with one window."""
+
+    def __init__(self, shape: Shape, window: int | None, device: torch.device) -> None:
+        self._shape, self._window, self._device = shape, window, device
+        self._tiles: dict[bool, list[Tile]] = {}
+
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, *, scale: float, softcap: float | None, sinks: Tensor | None
+    ) -> Tensor:
+        """From [1, heads, tokens, D] to the same."""
+        with torch.autocast(q.device.type, enabled=False):
+            fused = q.device.type == "cpu" and softcap is None and flash_works()
+            if fused not in self._tiles:
+                self._tiles[fused] = list(self._cut(fused))
+            kernel = FlashKernel(scale) if fused else PlainKernel(scale, softcap)
+            size = v.shape[-1]
+            q, k, v = (_for_kernel(tensor, max(size, q.shape[-1])) for tensor in (q, k, v))
+            out: Tensor = _Merged.apply(q, k, v, sinks, self._tiles[fused], kernel)
+        return out if out.shape[-1] == size else out[..., :size]
+
+    def _cut(self, fused: bool) -> Iterator[Tile]:
+        positions, window = self._shape.positions, self._window
+        for start, stop, end in self._shape.segments:
+            step = stop - start if fused and window is None else BLOCK
+            for first in range(start, stop, step):
+                keys = slice(first, min(first + step, stop))
+                if window is None:
+                    yield Tile(slice(first, end), keys)
+                    continue
+                distances = positions[first:end] - positions[first]
+                near = np.flatnonzero(distances < keys.stop - first - 1 + window)
+                contiguous = near[-1] == len(near) - 1
+                queries = (
+                    slice(first, first + len(near)) if contiguous else torch.from_numpy(near + first).to(self._device)
+                )
+                yield Tile(queries, keys, window, torch.from_numpy(distances[near]).to(self._device, torch.int32))
+
+
+class _Merged(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        tiles: list[Tile],
+        kernel: FlashKernel | PlainKernel,
+    ) -> Tensor:
+        out = _zeros_like(q)
+        lse = out.new_full(q.shape[:3], -torch.inf)
+        if sinks is not None:  # a sink is a key that every query sees, with a value of zero
+            lse[:] = sinks.view(1, -1, 1)
+        for tile in tiles:
+            rows, keys = tile.queries, tile.keys
+            tile_out, tile_lse = kernel.forward(q[:, :, rows], k[:, :, keys], v[:, :, keys], tile.visible())
+            share = torch.sigmoid(tile_lse - lse[:, :, rows]).unsqueeze(-1)
+            out[:, :, rows] = out[:, :, rows].lerp_(tile_out.to(out.dtype), share)
+            lse[:, :, rows] = torch.logaddexp(lse[:, :, rows], tile_lse)
+        out = out.to(q.dtype)
+        ctx.save_for_backward(q, k, v, sinks, out, lse)
+        ctx.tiles, ctx.kernel = tiles, kernel
+        return out
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, sinks, out, lse = ctx.saved_tensors
+        d_q, d_k, d_v = _zeros_like(q), _zeros_like(k), _zeros_like(v)
+        for tile in ctx.tiles:
+            rows, keys = tile.queries, tile.keys
+            inputs = (q[:, :, rows], k[:, :, keys], v[:, :, keys], out[:, :, rows], lse[:, :, rows])
+            tile_q, d_k[:, :, keys], d_v[:, :, keys] = ctx.kernel.backward(d_out[:, :, rows], *inputs, tile.visible())
+            d_q[:, :, rows] += tile_q
+        d_sinks = None
+        if ctx.needs_input_grad[3]:
+            weights = (sinks.view(1, -1, 1) - lse).exp()
+            d_sinks = -(weights * (d_out.to(lse.dtype) * out).sum(-1)).sum((0, 2)).view_as(sinks)
+        return d_q, d_k, d_v, d_sinks, None, None
+
+
+def _for_kernel(tensor: Tensor, size: int) -> Tensor:
+    """The fused kernel wants one head size for keys and values, and does not check that rows are contiguous."""
+    if tensor.shape[-1] < size:
+        tensor = torch.nn.functional.pad(tensor, (0, size - tensor.shape[-1]))
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+def _zeros_like(tensor: Tensor) -> Tensor:
+    """Token-major in memory, as the projections on both sides of attention are, so that neither needs a copy."""
+    _, heads, tokens, size = tensor.shape
+    return tensor.new_zeros(1, tokens, heads, size, dtype=at_least_fp32(tensor.dtype)).transpose(1, 2)
