@@ -1,0 +1,216 @@
+"""OpenAI chat completions."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from ..conversation import Delta, Head, Message, Refusal, Reply, Request, Tool, ToolCall
+from . import limits, reading, sse
+from .errors import openai_error
+from .reading import Content, Mode, Name, Schema
+
+
+class _Called(Struct):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+
+class _Call(Struct):
+    function: _Called
+    id: str | None = None
+
+
+class _Message(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Content = None
+    reasoning_content: Any = None
+    reasoning: Any = None
+    tool_calls: Annotated[list[_Call], Meta(max_length=limits.PARTS)] | None = None
+    tool_call_id: str | None = None
+    audio: Any = None
+
+
+class _Function(Struct):
+    name: Name
+    description: str | None = None
+    parameters: Schema | None = None
+
+
+class _Tool(Struct):
+    type: Name = "function"
+    function: _Function | None = None
+
+
+_Tools = Annotated[list[_Tool], Meta(max_length=limits.TOOLS)]
+
+
+class _Allowed(Struct):
+    tools: _Tools
+    mode: Mode = "auto"
+
+
+class _Choice(Struct):
+    function: _Function | None = None
+    allowed_tools: _Allowed | None = None
+
+
+class _NamedSchema(Struct):
+    schema: Schema | None = None
+
+
+class _Format(Struct):
+    type: str
+    json_schema: _NamedSchema | None = None
+
+
+class _StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+class _Body(reading.Body, kw_only=True):
+    messages: Annotated[list[_Message], Meta(min_length=1, max_length=limits.MESSAGES)]
+    tools: _Tools | None = None
+    tool_choice: Mode | _Choice | None = None
+    max_tokens: reading.TokenCount | None = None
+    max_completion_tokens: reading.TokenCount | None = None
+    stop: reading.Stop | reading.Stops | None = None
+    response_format: _Format | None = None
+    stream_options: _StreamOptions | None = None
+    user: reading.Subject | None = None
+    safety_identifier: reading.Subject | None = None
+    n: Annotated[int, Meta(ge=1)] | None = None
+    modalities: list[str] | None = None
+    functions: Any = None
+
+
+def read(raw: dict[str, Any]) -> "ChatExchange":
+    body = reading.parse(raw, _Body)
+    if body.n and body.n > 1:
+        raise reading.unsupported("n", "more than one choice (n > 1)", "Send one request for each sample")
+    if set(body.modalities or ()) - {"text"}:
+        raise reading.unsupported("modalities", "audio or image output", "Ask for text only")
+    if body.functions:
+        raise reading.unsupported("functions", "the deprecated function calling", "Use tools")
+    tools, dropped = _tools(body.tools or [], "tools")
+    mode, forced = _choose(body.tool_choice, tools)
+    schema = None
+    if form := body.response_format:
+        schema = reading.grammar(form.type, form.json_schema.schema if form.json_schema else None, "response_format")
+    stop = [body.stop] if isinstance(body.stop, str) else body.stop or []
+    request = Request(
+        model=reading.identifier(body.model, "model"),
+        messages=[_message(message, index) for index, message in enumerate(body.messages)],
+        tools=list(tools.values()),
+        tool_choice=mode,
+        forced_tool=forced,
+        sampling=body.sampling(body.max_completion_tokens or body.max_tokens, stop, schema),
+        stream=bool(body.stream),
+        subject=reading.identifier(body.safety_identifier or body.user or "", "user") or None,
+        dropped_tools=dropped,
+    )
+    return ChatExchange(request, include_usage=bool(body.stream_options and body.stream_options.include_usage))
+
+
+def _message(message: _Message, index: int) -> Message:
+    role, content = message.role, message.content
+    if not isinstance(content, str):
+        content = reading.text_of(content, f"messages[{index}].content", sampled=role == "assistant")
+    if role == "tool":
+        return Message(role, content, tool_call_id=message.tool_call_id)
+    if role != "assistant":
+        return Message("user" if role == "user" else "system", content)
+    if message.audio:
+        raise reading.not_text(f"messages[{index}].audio", "audio")
+    # Other providers put objects under these two names; only text is ours.
+    reasoning = message.reasoning_content or message.reasoning
+    calls = [
+        ToolCall(call.id or "", call.function.name, reading.arguments_text(call.function.arguments))
+        for call in message.tool_calls or ()
+    ]
+    return Message(role, content, reasoning if isinstance(reasoning, str) else "", tuple(calls))
+
+
+def _tools(offered: list[_Tool], param: str) -> tuple[dict[str, Tool], tuple[str, ...]]:
+    """The function tools by name, and the types of the hosted ones."""
+    tools, dropped = {}, []
+    for index, tool in enumerate(offered):
+        if tool.type == "function":
+            function = tool.function or reading.required(tool.function, f"{param}[{index}].function")
+            tools[function.name] = reading.function_tool(function.name, function.description, function.parameters)
+        elif tool.type == "custom":
+            raise reading.unsupported(f"{param}[{index}]", "custom tools in chat completions", "Use the Responses API")
+        else:
+            dropped.append(reading.identifier(tool.type, param))
+    return tools, tuple(dropped)
+
+
+def _choose(choice: Mode | _Choice | None, tools: dict[str, Tool]) -> tuple[Mode, str | None]:
+    """The mode and the forced tool. Takes out of `tools` those that the choice does not allow."""
+    mode: Mode
+    forced = None
+    if not isinstance(choice, _Choice):
+        mode = choice or "auto"
+    elif choice.allowed_tools:
+        mode = choice.allowed_tools.mode
+        for name in tools.keys() - _tools(choice.allowed_tools.tools, "tool_choice.allowed_tools.tools")[0].keys():
+            del tools[name]
+    else:
+        mode, forced = "required", reading.required(choice.function, "tool_choice.function").name
+    reading.check_choice(mode, forced, tools)
+    return mode, forced
+
+
+class ChatExchange:
+    def __init__(self, request: Request, *, include_usage: bool) -> None:
+        self.request = request
+        self._include_usage = include_usage
+        self._envelope: dict[str, Any] = {}
+
+    def body(self, reply: Reply) -> dict[str, Any]:
+        message = reply.message.to_chat()
+        if reply.message.reasoning:
+            message |= _reasoning(reply.message.reasoning)
+        choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": reply.finish_reason}
+        return {**_envelope(reply.head, "chat.completion"), "choices": [choice], "usage": _usage(reply)}
+
+    def open(self, head: Head) -> bytes:
+        self._envelope = _envelope(head, "chat.completion.chunk")
+        return self._chunk({"role": "assistant", "content": ""})
+
+    def delta(self, delta: Delta) -> bytes:
+        return self._chunk({"content": delta.text} if delta.kind == "text" else _reasoning(delta.text))
+
+    def heartbeat(self) -> bytes:
+        return sse.COMMENT
+
+    def close(self, reply: Reply) -> bytes:
+        calls = reply.message.to_chat().get("tool_calls", ())
+        events = [self._chunk({"tool_calls": [{"index": index, **call}]}) for index, call in enumerate(calls)]
+        events.append(self._chunk({}, reply.finish_reason))
+        if self._include_usage:
+            events.append(sse.data({**self._envelope, "choices": [], "usage": _usage(reply)}))
+        return b"".join([*events, b"data: [DONE]\n\n"])
+
+    def fail(self, refusal: Refusal) -> bytes:
+        return sse.data(openai_error(refusal))
+
+    def _chunk(self, delta: dict[str, Any], finish_reason: str | None = None) -> bytes:
+        return sse.data({**self._envelope, "choices": [{"index": 0, "delta": delta, "finish_reason": finish_reason}]})
+
+
+def _envelope(head: Head, kind: str) -> dict[str, Any]:
+    return {"id": head.id, "object": kind, "created": head.created, "model": head.model}
+
+
+def _reasoning(text: str) -> dict[str, str]:
+    # Clients are split between the two names, and none of them shows or echoes the text twice.
+    return {"reasoning_content": text, "reasoning": text}
+
+
+def _usage(reply: Reply) -> dict[str, Any]:
+    return {
+        "prompt_tokens": reply.head.prompt_tokens,
+        "completion_tokens": reply.completion_tokens,
+        "total_tokens": reply.head.prompt_tokens + reply.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": reply.cached_tokens},
+    }

@@ -1,0 +1,167 @@
+"""A reply as a response, whole or streamed."""
+
+from typing import Any
+
+from ...conversation import Delta, Head, Refusal, Reply, Request, ToolCall
+from .. import sse
+from ..errors import OVERFLOW, openai_error
+from .tools import Toolbox
+
+Item = dict[str, Any]
+
+
+class ResponsesExchange:
+    _head: Head
+
+    def __init__(self, request: Request, toolbox: Toolbox) -> None:
+        self.request = request
+        self._toolbox = toolbox
+        self._sequence = 0
+        self._output: list[Item] = []
+        # The item being streamed: its kind, its text so far, and the fields that address it in each event.
+        self._kind: str | None = None
+        self._pieces: list[str] = []
+        self._address: dict[str, Any] = {}
+
+    def body(self, reply: Reply) -> dict[str, Any]:
+        self._head, self._output = reply.head, []
+        message = reply.message
+        if message.reasoning:
+            self._output.append(self._text_item("reasoning", message.reasoning, "completed"))
+        if message.content or not (message.reasoning or message.tool_calls):
+            self._output.append(self._text_item("text", message.content, _status(reply)))
+        for call in message.tool_calls:
+            self._output.append(self._call_item(call))
+        return self._finished(reply)
+
+    def open(self, head: Head) -> bytes:
+        self._head = head
+        return self._event("response.created", response=self._response("in_progress")) + self.heartbeat()
+
+    def delta(self, delta: Delta) -> bytes:
+        if not delta.text:
+            return b""
+        events = self._start(delta.kind) if delta.kind != self._kind else b""
+        self._pieces.append(delta.text)
+        return events + self._text_event("delta", delta=delta.text)
+
+    def heartbeat(self) -> bytes:
+        # Codex times out on a stream that holds only comments.
+        return self._event("response.in_progress", response=self._response("in_progress"))
+
+    def close(self, reply: Reply) -> bytes:
+        events = []
+        if self._kind is None and not reply.message.tool_calls:
+            # An empty reply is still a turn, and the client can echo only what it was given.
+            events.append(self._start("text"))
+        events.append(self._end(_status(reply)))
+        events += map(self._call_events, reply.message.tool_calls)
+        events.append(self._event(f"response.{_status(reply)}", response=self._finished(reply)))
+        return b"".join(events)
+
+    def fail(self, refusal: Refusal) -> bytes:
+        # Codex reads only the first of these events, and the SDK raises only on the second.
+        error = openai_error(refusal)["error"]
+        cause = {"code": OVERFLOW if refusal.code == OVERFLOW else "server_error", "message": refusal.message}
+        failed = self._event("response.failed", response=self._response("failed") | {"error": cause})
+        return failed + self._event("error", code=refusal.code, message=refusal.message, param=None, error=error)
+
+    def _start(self, kind: str) -> bytes:
+        ended = self._end("completed")
+        item = self._text_item(kind, "", "in_progress")
+        self._kind, self._pieces = kind, []
+        self._address = {"item_id": item["id"], "output_index": len(self._output), "content_index": 0}
+        empty = item | {"content": []} | ({"summary": []} if kind == "reasoning" else {})
+        added = self._event("response.output_item.added", output_index=len(self._output), item=empty)
+        return ended + added + self._event("response.content_part.added", **self._address, part=item["content"][0])
+
+    def _end(self, status: str) -> bytes:
+        if self._kind is None:
+            return b""
+        text = "".join(self._pieces)
+        item = self._text_item(self._kind, text, status)
+        events = self._text_event("done", text=text)
+        self._kind = None
+        events += self._event("response.content_part.done", **self._address, part=item["content"][0])
+        return events + self._done(item)
+
+    def _call_events(self, call: ToolCall) -> bytes:
+        item, index = self._call_item(call), len(self._output)
+        key = "arguments" if item["type"] == "function_call" else "input"
+        stem, address = f"response.{item['type']}_{key}", {"item_id": item["id"], "output_index": index}
+        empty = item | {key: "", "status": "in_progress"}
+        return (
+            self._event("response.output_item.added", output_index=index, item=empty)
+            + self._event(f"{stem}.delta", **address, delta=item[key])
+            + self._event(f"{stem}.done", **address, name=item["name"], **{key: item[key]})
+            + self._done(item)
+        )
+
+    def _done(self, item: Item) -> bytes:
+        self._output.append(item)
+        return self._event("response.output_item.done", output_index=len(self._output) - 1, item=item)
+
+    def _text_event(self, stage: str, **fields: Any) -> bytes:
+        if self._kind == "reasoning":
+            return self._event(f"response.reasoning_text.{stage}", **self._address, **fields)
+        return self._event(f"response.output_text.{stage}", **self._address, **fields, logprobs=[])
+
+    def _event(self, kind: str, **fields: Any) -> bytes:
+        self._sequence += 1
+        return sse.event({"type": kind, "sequence_number": self._sequence - 1, **fields})
+
+    def _text_item(self, kind: str, text: str, status: str) -> Item:
+        if kind == "text":
+            content = [{"type": "output_text", "text": text, "annotations": []}]
+            return {
+                "type": "message",
+                "id": self._item_id("msg"),
+                "role": "assistant",
+                "status": status,
+                "content": content,
+            }
+        # Some clients show only the summary and others only the content.
+        return {
+            "type": "reasoning",
+            "id": self._item_id("rs"),
+            "summary": [{"type": "summary_text", "text": text}],
+            "content": [{"type": "reasoning_text", "text": text}],
+        }
+
+    def _call_item(self, call: ToolCall) -> Item:
+        item = self._toolbox.item(call)
+        return item | {"id": self._item_id("fc" if item["type"] == "function_call" else "ctc"), "status": "completed"}
+
+    def _item_id(self, prefix: str) -> str:
+        return f"{prefix}_{self._head.id}_{len(self._output)}"
+
+    def _response(self, status: str) -> dict[str, Any]:
+        # The request's tools and instructions are not repeated: every heartbeat would carry tens of kilobytes.
+        return {
+            "id": self._head.id,
+            "object": "response",
+            "created_at": self._head.created,
+            "model": self._head.model,
+            "status": status,
+            "error": None,
+            "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
+            "output": [],
+            "parallel_tool_calls": True,
+            "previous_response_id": self.request.previous_id,
+            "tool_choice": self.request.tool_choice,
+            "tools": [],
+        }
+
+    def _finished(self, reply: Reply) -> dict[str, Any]:
+        usage = {
+            "input_tokens": reply.head.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": reply.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": reply.completion_tokens,
+            "output_tokens_details": {"reasoning_tokens": 0},
+            "total_tokens": reply.head.prompt_tokens + reply.completion_tokens,
+        }
+        return self._response(_status(reply)) | {"output": self._output, "usage": usage}
+
+
+def _status(reply: Reply) -> str:
+    return "incomplete" if reply.finish_reason == "length" else "completed"
