@@ -1,0 +1,126 @@
+"""Answering `POST /v1/completions` in vLLM's shapes, whole or as a stream."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import AsyncIterator, Sequence
+from contextlib import aclosing
+from http import HTTPStatus
+from typing import Any
+
+import orjson
+from fastapi import Request as HttpRequest
+from fastapi.responses import Response, StreamingResponse
+
+from .core import Engine
+from .request import Completion, Output, Request, Score
+
+_ERROR_TYPES = {400: "BadRequestError", 404: "NotFoundError", 500: "InternalServerError"}
+
+
+def error_response(status: int, message: str) -> Response:
+    return _json(_error(status, message), status)
+
+
+async def complete(engine: Engine, asked: Completion, http: HttpRequest) -> Response:
+    request = engine.prepare(asked)
+    head = {
+        "id": f"cmpl-{uuid.uuid4().hex}",
+        "object": "text_completion",
+        "created": int(time.time()),
+        "model": asked.model or engine.name,
+    }
+    if asked.stream:
+        return StreamingResponse(_stream(engine, request, head), media_type="text/event-stream")
+
+    # The body has been read, so the next message from the client can only be that it has left.
+    reply, left = asyncio.create_task(_collect(engine, request)), asyncio.ensure_future(http.receive())
+    try:
+        await asyncio.wait([reply, left], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        left.cancel()
+        abandoned = reply.cancel()
+    if abandoned:
+        return Response(status_code=HTTPStatus.REQUEST_TIMEOUT)
+    outputs = reply.result()
+    if outputs[-1].finish_reason == "error":
+        return error_response(500, outputs[-1].error)
+    choice = _choice(engine, request, outputs, first=True)
+    if asked.prompt_logprobs is not None:
+        choice["prompt_logprobs"] = [None, *(_ranked(engine, score) for score in request.prompt_scores)]
+    return _json(head | {"choices": [choice], "usage": _usage(request, sum(bool(o.score) for o in outputs))})
+
+
+async def _collect(engine: Engine, request: Request) -> list[Output]:
+    return [output async for output in engine.generate(request)]
+
+
+async def _stream(engine: Engine, request: Request, head: dict[str, Any]) -> AsyncIterator[bytes]:
+    sent = 0
+    async with aclosing(engine.generate(request)) as outputs:
+        async for output in outputs:
+            if output.finish_reason == "error":
+                yield _event(_error(500, output.error))
+            else:
+                yield _event(head | {"choices": [_choice(engine, request, [output], first=not sent)]})
+            sent += bool(output.score)
+    if request.asked.stream_options.include_usage:
+        yield _event(head | {"choices": [], "usage": _usage(request, sent)})
+    yield b"data: [DONE]\n\n"
+
+
+def _choice(engine: Engine, request: Request, outputs: Sequence[Output], *, first: bool) -> dict[str, Any]:
+    asked = request.asked
+    scores = [output.score for output in outputs if output.score]
+
+    def name(token: int) -> str:
+        return f"token_id:{token}" if asked.return_tokens_as_token_ids else str(engine.tokenizer.decode([token]))
+
+    logprobs = None
+    if asked.logprobs is not None:
+        logprobs = {
+            "tokens": [name(score.token) for score in scores],
+            "token_logprobs": [score.logprob for score in scores],
+            "top_logprobs": [
+                {name(token): logprob for token, logprob in ({score.token: score.logprob} | score.top).items()}
+                for score in scores
+            ],
+        }
+    return {
+        "index": 0,
+        "text": "".join(output.text for output in outputs),
+        "logprobs": logprobs,
+        "finish_reason": outputs[-1].finish_reason,
+        "stop_reason": outputs[-1].stop_reason,
+        "token_ids": [score.token for score in scores] if asked.return_token_ids else None,
+        "prompt_token_ids": request.tokens[: request.prompt_length] if asked.return_token_ids and first else None,
+    }
+
+
+def _ranked(engine: Engine, score: Score) -> dict[str, dict[str, Any]]:
+    ranked = [(token, logprob, rank) for rank, (token, logprob) in enumerate(score.top.items(), 1)]
+    return {
+        str(token): {"logprob": logprob, "rank": rank, "decoded_token": engine.tokenizer.decode([token])}
+        for token, logprob, rank in [(score.token, score.logprob, score.rank), *ranked]
+    }
+
+
+def _usage(request: Request, sampled: int) -> dict[str, Any]:
+    return {
+        "prompt_tokens": request.prompt_length,
+        "completion_tokens": sampled,
+        "total_tokens": request.prompt_length + sampled,
+        "prompt_tokens_details": {"cached_tokens": request.cached_tokens or 0},
+    }
+
+
+def _error(status: int, message: str) -> dict[str, Any]:
+    return {"error": {"message": message, "type": _ERROR_TYPES[status], "param": None, "code": status}}
+
+
+def _json(body: dict[str, Any], status: int = 200) -> Response:
+    return Response(orjson.dumps(body), status, media_type="application/json")
+
+
+def _event(body: dict[str, Any]) -> bytes:
+    return b"data: " + orjson.dumps(body) + b"\n\n"

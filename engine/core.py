@@ -1,0 +1,221 @@
+"""The engine's loop: all requests under way take one step together, and new ones join at the next step.
+
+transformers has continuous batching of its own, which (in 5.27) cannot serve a policy in training: a request cannot
+name an adapter, a cache salt, a seed or penalties, so one prefix cache would mix up versions. We keep its models and
+plug in only the attention (`attention.py`), the prefix cache (`cache.py`) and the scheduling (`runners.py`).
+
+The model and its cache are touched by one worker thread alone, and all else by the event loop alone.
+"""
+
+import asyncio
+import logging
+import random
+from collections import Counter
+from collections.abc import AsyncGenerator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import Tensor
+from transformers import AutoTokenizer
+
+from ..errors import ForgewayError
+from ..hub import loading
+from .lora import Adapter, read_adapter
+from .request import Completion, Output, Request
+from .runners import Runner, choose_runner
+from .sampling import sample
+from .text import Detokenizer
+from .weights import load_model
+
+log = logging.getLogger(__name__)
+
+MAX_RUNNING = 128
+_CONTEXT_IF_UNSTATED = 8192
+
+PauseMode = Literal["abort", "wait", "keep"]
+T = TypeVar("T")
+
+
+class NotFound(ForgewayError):
+    pass
+
+
+class Engine:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._worker = ThreadPoolExecutor(1, "model")
+        self.runner = _load(name)
+        with loading(name):
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(name)
+        self.max_model_len = min(_context(self.runner.model.config), self.runner.capacity)
+        self._vocabulary: int = self.runner.model.config.get_text_config().vocab_size
+        ends = getattr(self.runner.model.generation_config, "eos_token_id", None)
+        self._eos = {self.tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
+        self.adapters: dict[str, Adapter] = {}
+        self.requests: list[Request] = []
+        self.counts: Counter[str] = Counter()
+        self._paused: PauseMode | None = None
+        self._changed = asyncio.Event()
+
+    async def run(self) -> None:
+        while True:
+            await self._until(lambda: bool(self.requests) and self._paused != "keep")
+            running = sorted(self.requests, key=lambda request: request.asked.priority)[:MAX_RUNNING]
+            for request, output in await self._in_worker(self._step, running):
+                self._deliver(request, output)
+
+    def prepare(self, asked: Completion) -> Request:
+        """Check what was asked. The request keeps its adapter even if that is unloaded meanwhile."""
+        adapter = self.adapters.get(asked.model or "")
+        if adapter is None and asked.model not in (None, self.name):
+            raise NotFound(f"The model `{asked.model}` does not exist.")
+        prompt = self.tokenizer.encode(asked.prompt) if isinstance(asked.prompt, str) else asked.prompt
+        if not prompt:
+            raise ForgewayError("The prompt cannot be empty.")
+        if len(prompt) >= self.max_model_len:
+            raise ForgewayError(
+                f"This model's maximum context length is {self.max_model_len} tokens. However, your prompt contains "
+                f"{len(prompt)} input tokens, which leaves no room for a reply. Please shorten the prompt."
+            )
+        for token in (*prompt, *asked.logit_bias, *(asked.allowed_token_ids or ())):
+            if not 0 <= token < self._vocabulary:
+                raise ForgewayError(f"Token id {token} is out of vocabulary.")
+        decode = partial(self.tokenizer.decode, skip_special_tokens=asked.skip_special_tokens)
+        return Request(
+            asked,
+            adapter,
+            tokens=list(prompt),
+            prompt_length=len(prompt),
+            max_length=min(len(prompt) + (asked.max_tokens or self.max_model_len), self.max_model_len),
+            # Scoring a prompt takes the logits of every position, which the cache does not hold.
+            scope=(adapter and adapter.serial, asked.cache_salt) if asked.prompt_logprobs is None else object(),
+            detokenizer=Detokenizer(decode, prompt, stops=asked.stop, keep_stop=asked.include_stop_str_in_output),
+            rng=random.Random(asked.seed),
+        )
+
+    async def generate(self, request: Request) -> AsyncGenerator[Output]:
+        """Closing the generator early aborts the request."""
+        await self._until(lambda: not self._paused)
+        self.requests.append(request)
+        self._notify()
+        try:
+            while not (request.finished and request.outputs.empty()):
+                yield await request.outputs.get()
+        finally:
+            self._deliver(request, Output(finish_reason="abort"))
+
+    async def load_adapter(self, name: str, path: Path) -> None:
+        if not path.is_dir():
+            raise NotFound(f"No adapter found for {path}; the engine must see the trainer's weights folder.")
+        adapter = await asyncio.to_thread(read_adapter, path, self.runner.model)
+        if name in self.adapters or name == self.name:
+            raise ForgewayError(f"The lora adapter '{name}' has already been loaded.")
+        self.adapters[name] = adapter
+
+    def unload_adapter(self, name: str) -> None:
+        if self.adapters.pop(name, None) is None:
+            raise NotFound(f"The lora adapter '{name}' cannot be found.")
+
+    async def reload_weights(self, path: Path) -> None:
+        """A checkpoint that cannot be served leaves the old weights in place. A good one empties the cache."""
+        if not path.is_dir():
+            raise ForgewayError(f"there is no folder {path}; the engine must see the trainer's weights folder")
+        runner = await self._in_worker(_load, str(path))
+        if _shapes(runner) != _shapes(self.runner):
+            raise ForgewayError(f"the weights in {path} are of another model than {self.name}; serve that one instead")
+        self.runner = runner
+
+    async def pause(self, mode: PauseMode) -> None:
+        """Hold new requests back, and abort, finish or freeze those under way."""
+        self._paused = mode
+        if mode == "abort":
+            self.abort_all()
+        self._notify()
+        await self._until(lambda: self._paused != "wait" or not self.requests)
+
+    def resume(self) -> None:
+        self._paused = None
+        self._notify()
+
+    @property
+    def paused(self) -> bool:
+        return self._paused is not None
+
+    async def clear_cache(self) -> None:
+        await self._in_worker(self.runner.clear)
+
+    def abort_all(self) -> None:
+        for request in list(self.requests):
+            self._deliver(request, Output(finish_reason="abort"))
+
+    def _step(self, requests: Sequence[Request]) -> list[tuple[Request, Output]]:
+        runner = self.runner
+        try:
+            with torch.inference_mode():
+                return [(request, self._next(request, logits)) for request, logits in runner.advance(requests)]
+        except Exception as error:
+            log.exception("a step failed")
+            runner.clear()  # it has slots that were never filled
+            return [(request, Output(finish_reason="error", error=repr(error))) for request in requests]
+
+    def _next(self, request: Request, logits: Tensor) -> Output:
+        try:
+            score = sample(request, logits)
+        except FloatingPointError as error:
+            return Output(finish_reason="error", error=str(error))
+        asked, token, detokenizer = request.asked, score.token, request.detokenizer
+        request.tokens.append(token)
+        eos = token in self._eos and not asked.ignore_eos
+        if eos or token in asked.stop_token_ids:
+            text = detokenizer.add(token)[0] if asked.include_stop_str_in_output else ""
+            return Output(score, text + detokenizer.rest(), "stop", None if eos else token)
+        text, stop = detokenizer.add(token)
+        if stop is not None:
+            return Output(score, text, "stop", stop)
+        if len(request.tokens) >= request.max_length:
+            return Output(score, text + detokenizer.rest(), "length")
+        return Output(score, text)
+
+    def _deliver(self, request: Request, output: Output) -> None:
+        if request.finished:
+            return
+        request.outputs.put_nowait(output)
+        if output.score:
+            self.counts["generation_tokens"] += 1
+        if output.finish_reason:
+            request.finished = True
+            self.requests.remove(request)
+            self.counts.update(
+                prompt_tokens=request.prompt_length,
+                prefix_cache_queries=request.prompt_length,
+                prefix_cache_hits=request.cached_tokens or 0,
+            )
+            self._notify()
+
+    async def _in_worker(self, function: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._worker, function, *arguments)
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            await self._changed.wait()
+
+    def _notify(self) -> None:
+        self._changed.set()
+        self._changed.clear()
+
+
+def _load(source: str) -> Runner:
+    model = load_model(source)
+    with torch.inference_mode():
+        return choose_runner(model, _context(model.config))
+
+
+def _context(config: Any) -> int:
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or _CONTEXT_IF_UNSTATED
+
+
+def _shapes(runner: Runner) -> dict[str, torch.Size]:
+    return {name: parameter.shape for name, parameter in runner.model.named_parameters()}

@@ -1,0 +1,114 @@
+"""One completion: what was asked, in vLLM's words, and how far it has come."""
+
+import asyncio
+import random
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from .lora import Adapter
+from .text import Detokenizer
+
+_UNSUPPORTED = ("echo", "suffix", "min_tokens", "bad_words", "use_beam_search", "truncate_prompt_tokens")
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool = False
+
+
+class Completion(BaseModel):
+    """The body of `POST /v1/completions`. As in vLLM, unknown fields are ignored."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    model: str | None = None
+    prompt: list[int] | str
+    max_tokens: int | None = Field(16, ge=1)
+    n: Literal[1] = 1
+    temperature: float = Field(1.0, ge=0)
+    top_p: float = Field(1.0, gt=0, le=1)
+    top_k: int = Field(0, ge=-1)
+    min_p: float = Field(0.0, ge=0, le=1)
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    repetition_penalty: float = Field(1.0, gt=0)
+    logit_bias: dict[int, float] = {}
+    allowed_token_ids: list[int] | None = Field(None, min_length=1)
+    seed: int | None = None
+    stop: list[Annotated[str, Field(min_length=1)]] = []
+    stop_token_ids: list[int] = []
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    logprobs: int | None = Field(None, ge=0, le=20)
+    prompt_logprobs: int | None = Field(None, ge=0, le=20)
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    cache_salt: str | None = Field(None, min_length=1)
+    priority: int = 0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _supported(cls, body: Any) -> Any:
+        if not isinstance(body, dict):
+            return body
+        for name in (*_UNSUPPORTED, "structured_outputs"):
+            if body.get(name):
+                raise ValueError(f"the built-in engine does not support {name}; leave it out, or serve with vLLM")
+        if body.get("stream") and body.get("prompt_logprobs") is not None:
+            raise ValueError("prompt_logprobs are not available with stream=true")
+        # Null means the default, except for max_tokens, where it means the rest of the context.
+        return {name: value for name, value in body.items() if value is not None or name == "max_tokens"}
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_or_many(cls, stop: Any) -> Any:
+        return [stop] if isinstance(stop, str) else stop
+
+
+@dataclass(frozen=True)
+class Score:
+    """A token's logprob and rank at one position, and the likeliest tokens there."""
+
+    token: int
+    logprob: float
+    rank: int | None
+    top: dict[int, float]
+
+
+@dataclass(frozen=True)
+class Output:
+    """What one step adds to a reply. The last output of a request has a `finish_reason`."""
+
+    score: Score | None = None
+    text: str = ""
+    finish_reason: Literal["stop", "length", "abort", "error"] | None = None
+    stop_reason: str | int | None = None
+    error: str = ""
+
+
+@dataclass(eq=False)
+class Request:
+    asked: Completion
+    adapter: Adapter | None
+    tokens: list[int]
+    """The prompt, then the reply so far."""
+    prompt_length: int
+    max_length: int
+    scope: Hashable
+    """Requests share cached prefixes only within one scope."""
+    detokenizer: Detokenizer
+    rng: random.Random
+    cached_tokens: int | None = None
+    prompt_scores: list[Score] = field(default_factory=list)
+    outputs: asyncio.Queue[Output] = field(default_factory=asyncio.Queue)
+    finished: bool = False
+
+    @property
+    def scores_prompt(self) -> bool:
+        """Whether logits are still needed at every position, not only at the last."""
+        return self.asked.prompt_logprobs is not None and len(self.prompt_scores) < self.prompt_length - 1

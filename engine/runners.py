@@ -1,0 +1,179 @@
+"""Computing the next logits of many requests: in one batch where the model allows it, else one request at a time."""
+
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from . import attention
+from .attention import Span, Store
+from .cache import PrefixCache
+from .lora import Adapter, applied
+from .request import Request
+from .sampling import score_prompt
+
+log = logging.getLogger(__name__)
+
+PREFILL_TOKENS = 512
+"""Prompt tokens per step: a long prompt holds up the replies under way for no longer than this."""
+_CACHED_TOKENS = 32_768
+
+
+class BatchRunner:
+    """Every token that a step needs goes through the model once, however many requests need it."""
+
+    def __init__(self, model: PreTrainedModel, capacity: int) -> None:
+        self.model = model
+        self.capacity = capacity
+        self._store = Store(capacity)
+        self.clear()
+
+    @property
+    def usage(self) -> float:
+        return 1 - self._cache.room / self.capacity
+
+    def clear(self) -> None:
+        """Forget all keys and values. Requests under way compute theirs again."""
+        self._cache = PrefixCache(self.capacity)
+        self._paths: dict[Request, list[int]] = {}
+
+    def advance(self, requests: Sequence[Request]) -> Iterator[tuple[Request, Tensor]]:
+        """Take a step, and give the next logits of each request whose prompt is done. Earlier requests come first."""
+        for gone in self._paths.keys() - set(requests):
+            self._cache.release(self._paths.pop(gone))
+        batches: dict[Adapter | None, dict[Request, Span]] = {}
+        for request, span in self._plan(requests):
+            batches.setdefault(request.adapter, {})[request] = span
+        for adapter, spans in batches.items():
+            with applied(adapter):
+                ready = self._compute(spans)
+            yield from ready
+
+    def _plan(self, requests: Sequence[Request]) -> Iterator[tuple[Request, Span]]:
+        budget = PREFILL_TOKENS
+        later = list(reversed(requests))
+        filled: set[int] = set()
+        while later:
+            request = later.pop()
+            path, tokens = self._paths.setdefault(request, []), request.tokens
+            self._cache.match(path, request.scope, tokens)
+            missing = len(tokens) - len(path)
+            count = missing if missing <= 1 else min(missing, budget)
+            # When slots run out, the last requests give up theirs, and compute them again once there is room.
+            while count > self._cache.room and later:
+                self._cache.release(self._paths.pop(later.pop(), []))
+            count = min(count, self._cache.room)
+            if missing and not count:
+                continue
+            if request.cached_tokens is None:
+                request.cached_tokens = min(len(path), len(tokens) - 1)
+            self._cache.grow(path, request.scope, tokens, count)
+            if count > 1:
+                budget -= count
+            elif not count and path[-1] not in filled:
+                count = 1  # logits are not cached, so the last token is computed again
+            filled.update(path[len(path) - count :])
+            yield request, Span(path, tokens[len(path) - count : len(path)])
+
+    def _compute(self, planned: dict[Request, Span]) -> list[tuple[Request, Tensor]]:
+        spans = sorted((span for span in planned.values() if span.tokens), key=lambda span: span.path)
+        wanted: dict[Request, list[int]] = {}
+        for request, span in planned.items():
+            if request.scores_prompt:
+                wanted[request] = span.path[span.start :]
+            elif len(span.path) == len(request.tokens):
+                wanted[request] = span.path[-1:]
+        slots = list({slot for needed in wanted.values() for slot in needed})
+        logits = dict(zip(slots, _forward(self.model, self._store, spans, slots), strict=True))
+        for request, needed in wanted.items():
+            if request.scores_prompt:
+                score_prompt(request, torch.stack([logits[slot] for slot in needed]), planned[request].start)
+        return [
+            (request, logits[needed[-1]])
+            for request, needed in wanted.items()
+            if len(planned[request].path) == len(request.tokens)
+        ]
+
+
+class SerialRunner:
+    """For models with a state other than keys and values: each request has a cache of the model's own kind."""
+
+    usage = 0.0
+
+    def __init__(self, model: PreTrainedModel, capacity: int) -> None:
+        self.model = model
+        self.capacity = capacity
+        self.clear()
+
+    def clear(self) -> None:
+        self._caches: dict[Request, Any] = {}
+
+    def advance(self, requests: Sequence[Request]) -> Iterator[tuple[Request, Tensor]]:
+        self._caches = {request: self._caches.get(request) for request in requests}
+        for request, cache in self._caches.items():
+            tokens = torch.tensor([request.tokens if cache is None else request.tokens[-1:]], device=self.model.device)
+            with applied(request.adapter):
+                output = self.model(tokens, cache=cache, use_cache=True, logits_to_keep=int(not request.scores_prompt))
+            self._caches[request] = output.get("cache")
+            request.cached_tokens = 0
+            if request.scores_prompt:
+                score_prompt(request, output.logits[0].float(), 0)
+            yield request, output.logits[0, -1].float()
+
+
+Runner = BatchRunner | SerialRunner
+
+
+def choose_runner(model: PreTrainedModel, context: int) -> Runner:
+    """Batch if that gives the model's own logits. The runner's capacity may be less than `context` tokens."""
+    own_attention = model.config._attn_implementation
+    try:
+        token_bytes = _try_batching(model)
+    except Exception as error:  # a model's code can fail in any way on an attention that it does not expect
+        log.warning(
+            "this model is served one request at a time and with no prefix cache (%s); vLLM would be faster", error
+        )
+        model.set_attn_implementation(own_attention)
+        return SerialRunner(model, context)
+    if model.device.type == "cuda":
+        memory = torch.cuda.get_device_properties(model.device).total_memory
+    else:
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return BatchRunner(model, min(max(context, _CACHED_TOKENS), memory // 4 // token_bytes))
+
+
+def _try_batching(model: PreTrainedModel) -> int:
+    """Compute a forked sequence in two steps and compare it with the model's own pass. Returns the bytes per slot."""
+    config = model.config.get_text_config()
+    # These two go wrong only on sequences far longer than a probe.
+    if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        raise ValueError(f"it has {', '.join(sorted(others))} layers")
+    if "longrope" in str(getattr(config, "rope_parameters", "")):
+        raise ValueError("its positions depend on the length of the batch")
+    expected = model(torch.tensor([[5, 6, 7, 8, 9]], device=model.device), use_cache=False).logits[0, -1].float()
+    model.set_attn_implementation(attention.NAME)
+    store = Store(8)
+    _forward(model, store, [Span([0, 1, 2], [5, 6, 7])], [])
+    logits = _forward(model, store, [Span([0, 1, 3, 4], [10, 11]), Span([0, 1, 2, 5, 6], [8, 9])], [6])[0]
+    tolerance = 1e-3 if model.dtype == torch.float32 else 0.1
+    if not store.layers or not (logits - expected).norm() <= tolerance * expected.norm():
+        raise ValueError("its layers do not all go through transformers' attention interface")
+    return sum(keys[0].nbytes + values[0].nbytes for keys, values in store.layers)
+
+
+def _forward(model: PreTrainedModel, store: Store, spans: Sequence[Span], wanted: Sequence[int]) -> Tensor:
+    """Fill the slots of `spans`, and return the logits at the slots in `wanted`."""
+    rows = {slot: row for row, slot in enumerate(slot for span in spans for slot in span.path[span.start :])}
+    device = model.device
+    with attention.packed(spans, store, device):
+        logits: Tensor = model(
+            torch.tensor([[token for span in spans for token in span.tokens]], device=device),
+            position_ids=torch.tensor([[at for span in spans for at in range(span.start, len(span.path))]]).to(device),
+            logits_to_keep=torch.tensor([rows[slot] for slot in wanted] or [0], device=device),
+            use_cache=False,
+        ).logits
+    return logits[0, : len(wanted)].float()

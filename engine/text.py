@@ -1,0 +1,41 @@
+"""A reply's text, piece by piece, cut at its first stop string."""
+
+from collections.abc import Callable, Sequence
+
+# Some tokenizers drop the space before a first word, so each token is decoded after a few of those before it.
+_CONTEXT_TOKENS = 4
+
+
+class Detokenizer:
+    def __init__(
+        self, decode: Callable[[list[int]], str], prompt: Sequence[int], *, stops: Sequence[str], keep_stop: bool
+    ) -> None:
+        self._decode = decode
+        self._stops = stops
+        self._keep_stop = keep_stop
+        self._context = list(prompt[-_CONTEXT_TOKENS:])
+        self._pending: list[int] = []
+        self._held = ""
+
+    def add(self, token: int) -> tuple[str, str | None]:
+        """The text that is safe to send now, and the stop string if this token completed one."""
+        self._pending.append(token)
+        piece = self._pending_text()
+        if piece.endswith("\N{REPLACEMENT CHARACTER}"):  # the next token may complete the character
+            return "", None
+        self._context, self._pending = (self._context + self._pending)[-max(_CONTEXT_TOKENS, len(self._pending)) :], []
+        text = self._held + piece
+        if hits := [(text.index(stop), stop) for stop in self._stops if stop in text]:
+            start, stop = min(hits)
+            self._held = ""
+            return text[: start + len(stop) * self._keep_stop], stop
+        safe = max(0, len(text) - max(map(len, self._stops), default=1) + 1)
+        self._held = text[safe:]
+        return text[:safe], None
+
+    def rest(self) -> str:
+        """What was held back, once the reply has ended."""
+        return self._held + self._pending_text()
+
+    def _pending_text(self) -> str:
+        return self._decode(self._context + self._pending)[len(self._decode(self._context)) :]

@@ -1,0 +1,37 @@
+"""How vLLM must be started for given settings. Imports neither torch nor vLLM."""
+
+import shlex
+from dataclasses import dataclass
+
+from ..errors import ForgewayError
+from ..settings import Settings
+
+_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the only values that --max-lora-rank takes
+
+
+@dataclass(frozen=True)
+class VllmCommand:
+    environment: dict[str, str]
+    arguments: list[str]
+    """What follows `vllm serve`."""
+
+    def __str__(self) -> str:
+        variables = [f"{name}={shlex.quote(value)}" for name, value in self.environment.items()]
+        return " ".join([*variables, shlex.join(["vllm", "serve", *self.arguments])])
+
+
+def vllm_command(settings: Settings, *, host: str, port: int) -> VllmCommand:
+    environment = {}
+    arguments = [settings.model, "--host", host, "--port", str(port)]
+    # The trainer scores the distribution that was sampled: no defaults from the checkpoint, and no raw logprobs.
+    arguments += ["--generation-config", "vllm", "--logprobs-mode", "processed_logprobs"]
+    arguments += ["--enable-prompt-tokens-details", "--scheduling-policy", "priority"]
+    if rank := settings.train.lora_rank:
+        if rank > _LORA_RANKS[-1]:
+            raise ForgewayError(f"vLLM serves adapters up to rank {_LORA_RANKS[-1]}; lower train.lora_rank from {rank}")
+        environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
+        arguments += ["--enable-lora", "--max-loras", "4"]
+        arguments += ["--max-lora-rank", str(min(size for size in _LORA_RANKS if size >= rank))]
+    else:
+        environment["VLLM_SERVER_DEV_MODE"] = "1"  # the routes that swap weights
+    return VllmCommand(environment, arguments)

@@ -1,0 +1,51 @@
+"""Loading a model and making it ready to serve."""
+
+from functools import partial
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, PreTrainedModel
+
+from ..errors import ForgewayError
+from ..hub import loading
+from .lora import make_adaptable
+
+# Packing keeps a second copy of each weight, which only a small model can afford.
+_PACK_BELOW_BYTES = 2 << 30
+
+
+def load_model(source: str) -> PreTrainedModel:
+    """On a GPU in the checkpoint's own type; on a CPU in fp32, which is exact and there also the fastest."""
+    cuda = torch.cuda.is_available()
+    try:
+        with loading(source):
+            loaded = AutoModelForCausalLM.from_pretrained(
+                source, dtype="auto" if cuda else torch.float32, output_loading_info=True
+            )
+    except (SafetensorError, RuntimeError) as error:
+        raise ForgewayError(f"the weights of {source!r} are damaged ({error}); fetch or save them again") from None
+    model: PreTrainedModel = loaded[0]
+    if missing := sorted(loaded[1]["missing_keys"]):
+        raise ForgewayError(f"the weights of {source!r} lack {missing[0]}; use a whole checkpoint of a causal model")
+    model.requires_grad_(False)
+    if cuda:
+        nn.Module.cuda(model)
+    elif torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        _use_onednn(model)
+    make_adaptable(model)
+    return model
+
+
+def _use_onednn(model: PreTrainedModel) -> None:
+    """torch sends fp32 products to MKL, which on AMD's processors takes twice as long as oneDNN does."""
+    pack = model.get_memory_footprint() < _PACK_BELOW_BYTES
+    for layer in model.modules():
+        if type(layer) is nn.Linear:
+            weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight, 32) if pack else layer.weight
+            layer.forward = partial(_linear, weight, layer.bias)  # type: ignore[method-assign]
+
+
+def _linear(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
+    outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    return outputs
