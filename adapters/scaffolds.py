@@ -49,6 +49,7 @@ def sdk(connection: Connection) -> dict[str, str]:
 
 def codex(connection: Connection) -> dict[str, str]:
     # Codex ignores OPENAI_BASE_URL. A provider of our own also keeps it from trying a WebSocket first.
+    # An image in a tool result would be refused and end the episode, so the tool that returns one is off.
     config = f"""\
 model = {_toml(connection.model)}
 model_provider = "forgeway"
@@ -59,6 +60,7 @@ check_for_update_on_startup = false
 analytics.enabled = false
 feedback.enabled = false
 features.plugins = false
+features.view_image = false
 
 [model_providers.forgeway]
 name = "Forgeway"
@@ -120,8 +122,7 @@ def qwen_code(connection: Connection) -> dict[str, str]:
         # Memory would carry one episode into the next, through model calls that the reward says nothing about.
         "memory": {"enableManagedAutoMemory": False},
     }
-    path = _write(connection, "qwen/system.json", json.dumps(settings))
-    return sdk(connection) | {"QWEN_CODE_SYSTEM_SETTINGS_PATH": str(path), "QWEN_RUNTIME_DIR": str(path.parent)}
+    return sdk(connection) | {"QWEN_HOME": str(_write(connection, "qwen/settings.json", json.dumps(settings)).parent)}
 
 
 def mini_swe_agent(connection: Connection) -> dict[str, str]:

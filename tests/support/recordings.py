@@ -20,6 +20,7 @@ WORDS = """
     response_format output_config format json_schema json_object schema text system instructions previous_response_id
     type role content assistant developer input output arguments reasoning summary thinking refusal tool_use tool_result
     function_call custom_tool_call function_call_output additional_tools item_reference image_url id call_id tool_calls
+    tool_reference tool_addition tool_name definition
 """
 ODD = ["", " ", "\0", "\ud83d", "\udc00a", "\\u0000", "<|im_end|>", "<tool_call>", "{{ 1 }}", "{", "'; --", "x" * 300]
 strings = st.sampled_from(WORDS.split()) | st.sampled_from(ODD) | st.text(max_size=5)

@@ -1,29 +1,50 @@
 """A Messages request, or the body of `count_tokens`, which is the same without `max_tokens`."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
 from ...conversation import Message, Request, Tool, ToolCall
 from .. import limits, reading
-from ..reading import Mode, Name, Part, Schema
+from ..reading import Mode, Name, Schema
 
 # Claude Code leads its system prompt with this line, and its value changes from call to call.
 _BILLING_LINE = re.compile(r"\A\s*x-anthropic-billing-header:[^\n]*\n*")
+# Claude Code finds tools as it goes. Each is in the prompt's list from then on, and these blocks only announce it.
+_TOOL_NEWS = {"tool_reference": "now", "tool_addition": "now", "tool_removal": "no longer"}
 _MODES: dict[str, Mode] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
 
 
-class _Block(Struct):
+class _Tool(Struct):
+    type: Name | None = None
+    name: Name | None = None
+    description: str | None = None
+    input_schema: Schema | None = None
+
+
+class _ChangedTool(Struct):
+    name: Name | None = None
+    definition: _Tool | None = None
+
+
+class _Text(Struct):
+    """A block that the model reads as text."""
+
     type: str
     text: str | None = None
+    tool_name: Name | None = None
+    tool: _ChangedTool | None = None
+
+
+class _Block(_Text):
     thinking: str | None = None
     id: str | None = None
     name: str | None = None
     input: str | dict[str, Any] | None = None
     tool_use_id: str | None = None
-    content: str | Annotated[list[Part], Meta(max_length=limits.PARTS)] | dict[str, Any] | None = None
+    content: str | Annotated[list[_Text], Meta(max_length=limits.PARTS)] | dict[str, Any] | None = None
 
 
 _Blocks = str | Annotated[list[_Block], Meta(max_length=limits.PARTS)]
@@ -32,13 +53,6 @@ _Blocks = str | Annotated[list[_Block], Meta(max_length=limits.PARTS)]
 class _Message(Struct):
     role: Literal["system", "user", "assistant"]
     content: _Blocks
-
-
-class _Tool(Struct):
-    type: Name | None = None
-    name: Name | None = None
-    description: str | None = None
-    input_schema: Schema | None = None
 
 
 class _Choice(Struct):
@@ -79,7 +93,7 @@ def read_request(raw: dict[str, Any]) -> Request:
         messages += _READERS[message.role](message.content, f"messages[{index}].content")
     if not messages:
         raise reading.invalid("messages", "there is no content")
-    tools, dropped = _tools(body.tools or [])
+    tools, dropped = _tools([*(body.tools or ()), *_defined_late(body.messages)])
     choice = body.tool_choice or _Choice("auto")
     forced = reading.required(choice.name, "tool_choice.name") if choice.type == "tool" else None
     reading.check_choice(_MODES[choice.type], forced, tools)
@@ -100,8 +114,7 @@ def read_request(raw: dict[str, Any]) -> Request:
 
 
 def _system(content: _Blocks, param: str) -> Iterator[Message]:
-    texts = [content] if isinstance(content, str) else [_text(block, param, i) for i, block in enumerate(content)]
-    if text := reading.join([_BILLING_LINE.sub("", text, count=1) for text in texts]):
+    if text := reading.join([_BILLING_LINE.sub("", text, count=1) for text in _texts(content, param)]):
         yield Message("system", text)
 
 
@@ -116,7 +129,7 @@ def _user(content: _Blocks, param: str) -> Iterator[Message]:
         elif isinstance(block.content, dict):
             raise reading.invalid(f"{param}[{index}].content", "expected a string or an array of blocks")
         else:
-            result = reading.text_of(block.content, f"{param}[{index}].content")
+            result = reading.join(_texts(block.content or "", f"{param}[{index}].content"))
             yield Message("tool", result, tool_call_id=block.tool_use_id)
     if texts or not content:
         yield Message("user", reading.join(texts))
@@ -146,14 +159,30 @@ def _is_providers_own(kind: str) -> bool:
     return kind == "redacted_thinking" or kind.endswith(("_tool_use", "_tool_result"))
 
 
-def _text(block: _Block, param: str, index: int) -> str:
-    if block.type != "text":
+def _texts(content: str | Sequence[_Text], param: str) -> list[str]:
+    return [content] if isinstance(content, str) else [_text(block, param, i) for i, block in enumerate(content)]
+
+
+def _text(block: _Text, param: str, index: int) -> str:
+    if block.type == "text":
+        return block.text or reading.required(block.text, f"{param}[{index}].text")
+    if block.type not in _TOOL_NEWS:
         raise reading.not_text(f"{param}[{index}]", block.type)
-    return block.text or reading.required(block.text, f"{param}[{index}].text")
+    named = block.tool and (block.tool.definition or block.tool)
+    name = reading.required(named.name if named else block.tool_name, f"{param}[{index}].tool_name")
+    return f"The tool {name} is {_TOOL_NEWS[block.type]} available."
+
+
+def _defined_late(messages: list[_Message]) -> Iterator[_Tool]:
+    for message in messages:
+        if not isinstance(message.content, str):
+            yield from (block.tool.definition for block in message.content if block.tool and block.tool.definition)
 
 
 def _tools(offered: list[_Tool]) -> tuple[dict[str, Tool], tuple[str, ...]]:
     """The client's own tools by name, and the types of those that only Anthropic's models and servers know."""
+    if len(offered) > limits.TOOLS:
+        raise reading.invalid("tools", f"a request may offer {limits.TOOLS} tools at most")
     tools, dropped = {}, []
     for index, tool in enumerate(offered):
         if tool.type is None or tool.type == "custom":

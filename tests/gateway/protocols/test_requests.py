@@ -185,6 +185,22 @@ def test_messages_splits_tool_results_from_the_text_beside_them():
     ]
 
 
+def test_messages_serves_tools_that_are_found_or_defined_along_the_way():
+    found = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "tool_reference", "tool_name": "look"}]}
+    changes = [
+        {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": tool("messages", "go")}},
+        {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "look"}},
+    ]
+    history = [{"role": "user", "content": [found]}, {"role": "system", "content": changes}]
+    request = read("messages", history, tools=[tool("messages") | {"defer_loading": True}])
+
+    assert names(request) == ["look", "go"]
+    assert [message.content for message in request.messages] == [
+        "The tool look is now available.",
+        "The tool go is now available.\nThe tool look is no longer available.",
+    ]
+
+
 @pytest.mark.parametrize(
     ("protocol", "item", "param"),
     [
