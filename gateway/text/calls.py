@@ -13,7 +13,7 @@ from ..conversation import Tool, ToolCall
 from .grammar import CALLS_FIELD, Grammar, Region
 from .vocabulary import well_formed
 
-_JSON = json.JSONDecoder()
+_JSON = json.JSONDecoder(parse_constant=int)  # int() rejects NaN and Infinity, as JSON does
 _BETWEEN_CALLS = re.compile(r"[\s;,]*")
 _NAME = re.compile(r'\s*\{\s*"name"\s*:\s*"([^"\\]+)"')
 _ARGUMENTS = re.compile(r'"(?:arguments|parameters)"\s*:\s*')
@@ -40,7 +40,7 @@ def read_calls(block: Region, grammar: Grammar, tools: Sequence[Tool], *, whole:
 
 def json_object(text: str) -> dict[str, Any] | None:
     try:
-        value = json.loads(text)
+        value = _JSON.decode(text)
     except (ValueError, RecursionError):
         return None
     return value if isinstance(value, dict) else None

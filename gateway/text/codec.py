@@ -1,20 +1,17 @@
 """The gateway's one way between messages and token ids."""
 
-import json
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
-from transformers import PreTrainedTokenizerFast
-from transformers.utils.hub import cached_file
 
 from forgeway.errors import ForgewayError
 from forgeway.hub import loading, tokenizer_fingerprint
 
 from ..conversation import Message, Refusal, Tool, ToolCall
+from .files import read_eos_ids, read_tokenizer
 from .formats import MARKERS
-from .probes import ANSWER, ANSWERS, ASKS, CALL, CALLS, NOTE, RETURNS, THOUGHT, TOOL, VALUE, Prober, study
+from .probes import ANSWER, ANSWERS, ASKS, CALL, CALLS, NOTE, QUESTION, RETURNS, THOUGHT, TOOL, VALUE, Prober, study
 from .replies import ReplyParser
 from .template import ChatTemplate, Habits
 from .turns import Turns
@@ -27,12 +24,8 @@ class Codec:
     @classmethod
     def load(cls, model: str, *, template_kwargs: Mapping[str, Any], keep_reasoning: bool = True) -> "Codec":
         with loading(model):
-            # AutoTokenizer would import torch. This class takes the model's tokenizer.json as it is.
-            tokenizer = PreTrainedTokenizerFast.from_pretrained(model)
-            config = cached_file(model, "generation_config.json", _raise_exceptions_for_missing_entries=False)
-            eos = json.loads(Path(config).read_bytes()).get("eos_token_id") if config else None
+            tokenizer, eos_ids = read_tokenizer(model), read_eos_ids(model)
         try:
-            eos_ids = [eos] if isinstance(eos, int) else eos or []
             return cls(tokenizer, eos_ids=eos_ids, template_kwargs=template_kwargs, keep_reasoning=keep_reasoning)
         except ForgewayError as error:
             raise ForgewayError(f"cannot serve the model {model!r}: {error}") from None
@@ -97,7 +90,7 @@ class Codec:
         if ended and appended.strip():
             later.insert(0, Message("assistant", appended))
         stand_in_tools = [TOOL] if tools and self._habits.call_example is None else []
-        reply = _stand_in(messages[reply_at])
+        reply = self._stand_in(messages[reply_at])
         try:
             if not self._keep_reasoning and self._drops_reasoning(messages, reply_at, reply_ids, stand_in_tools):
                 return None
@@ -150,6 +143,8 @@ class Codec:
             text = self._template.render([ASKS, ANSWERS, ASKS], (), Habits(), prompt=True)
         except Refusal as refusal:
             raise ForgewayError(f"{refusal.message}. Check the template and gateway.chat_template_kwargs") from None
+        if QUESTION not in text:
+            raise ForgewayError("its chat template leaves out a message's text. Use a template for text-only messages")
         if built := self._vocabulary.unmarked_tokens(text):
             raise ForgewayError(
                 f"its chat template gets {built[0]} from pieces or from a variable, so it cannot be told from a "
@@ -179,7 +174,7 @@ class Codec:
         self, messages: Sequence[Message], reply_at: int, reply_ids: Sequence[int], tools: Sequence[Tool]
     ) -> bool:
         """Whether the reply, or a step since the last question, has reasoning that the template would now leave out."""
-        reply, history, in_context = _stand_in(messages[reply_at]), [ASKS], []
+        reply, history, in_context = self._stand_in(messages[reply_at]), [ASKS], []
         asked_at = next((at for at in reversed(range(reply_at)) if messages[at].role == "user"), 0)
         if any(message.reasoning for message in messages[asked_at:reply_at]):
             history += [replace(CALLS, reasoning=NOTE), RETURNS]
@@ -195,11 +190,10 @@ class Codec:
         thought, closed, _ = self.decode(reply_ids).partition(self._grammar.reasoning_end)
         return bool(closed and thought.replace("<think>", "").strip())
 
-
-def _stand_in(reply: Message) -> Message:
-    """A short reply with the same calls, whose names and ids the template may need for their results."""
-    if not reply.tool_calls:
-        return ANSWERS
-    *first, last = reply.tool_calls
-    calls = [ToolCall(call.id, call.name, "{}") for call in first]
-    return Message("assistant", tool_calls=(*calls, ToolCall(last.id, last.name, CALL.arguments)))
+    def _stand_in(self, reply: Message) -> Message:
+        """A short reply with the same calls, whose names and ids the template may need for their results."""
+        if not reply.tool_calls:
+            return ANSWERS
+        *first, last = reply.tool_calls
+        calls = [ToolCall(call.id, call.name, "{}") for call in first] if self._habits.parallel_calls else []
+        return Message("assistant", tool_calls=(*calls, ToolCall(last.id, last.name, CALL.arguments)))

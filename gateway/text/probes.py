@@ -3,7 +3,6 @@
 import json
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import product
 
 from ..conversation import Message, Refusal, Tool, ToolCall
 from . import plain_tools
@@ -86,8 +85,8 @@ def _native_grammar(prober: Prober, formats: Sequence[Format]) -> Grammar | None
     """The first format that reads back a call that the template rendered. Leaves the habits that this took."""
     habits = prober.habits
     grammars = [Grammar(format_) for format_ in formats]
-    for text_with_calls, parsed_arguments in product((True, False), repeat=2):
-        prober.habits = replace(habits, text_with_calls=text_with_calls, parsed_arguments=parsed_arguments)
+    for parsed_arguments in (True, False):
+        prober.habits = replace(habits, parsed_arguments=parsed_arguments)
         if not _in_order(prober.render(ASKS, CALLS, RETURNS, prompt=True), VALUE, RESULT):
             continue
         for grammar in grammars:

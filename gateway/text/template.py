@@ -11,7 +11,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from ..conversation import Message, Refusal, Tool, ToolCall
 from . import plain_tools
 from .calls import json_object
-from .vocabulary import MARK, Vocabulary, unmarked
+from .vocabulary import MARK, Vocabulary, unmarked, well_formed
 
 
 @dataclass(frozen=True)
@@ -24,8 +24,6 @@ class Habits:
     calls: bool = True
     parallel_calls: bool = True
     parsed_arguments: bool = True
-    text_with_calls: bool = True
-    """False: calls are rendered only where `content` is None."""
     reasoning_with_text_and_calls: bool = True
     sparse_tools: bool = True
     """A tool may lack a description and parameters."""
@@ -59,7 +57,7 @@ class ChatTemplate:
                 **self._variables,
             )
         except Exception as error:  # a template is a program, and fails in any way on input it did not expect
-            reason = unmarked(str(error))[:500] or type(error).__name__
+            reason = well_formed(unmarked(str(error))[:500]) or type(error).__name__
             raise Refusal(
                 400,
                 "invalid_conversation",
@@ -73,8 +71,6 @@ class ChatTemplate:
             messages = plain_tools.as_text(messages, self.vocabulary.mark)
         elif not habits.parallel_calls:
             messages = list(_one_call_a_turn(messages))
-        if habits.calls and not habits.text_with_calls:
-            messages = [part for message in messages for part in _text_apart(message)]
         if not habits.later_system:
             lead = next((at for at, message in enumerate(messages) if message.role != "system"), len(messages))
             messages = [*_merged(messages[:lead]), *map(_as_user, messages[lead:])]
@@ -106,12 +102,6 @@ def _merged(messages: Sequence[Message]) -> list[Message]:
     return merged
 
 
-def _text_apart(message: Message) -> list[Message]:
-    if message.tool_calls and message.content:
-        return [replace(message, tool_calls=()), Message("assistant", tool_calls=message.tool_calls)]
-    return [message]
-
-
 def _one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:
     """Parallel calls become a run of turns, each followed by its result."""
     at = 0
@@ -141,9 +131,7 @@ def _chat(message: Message, habits: Habits) -> dict[str, Any]:
         chat["tool_call_id"] = message.tool_call_id
     if message.tool_calls:
         chat["tool_calls"] = [_chat_call(call, habits) for call in message.tool_calls]
-        if not habits.text_with_calls:
-            chat["content"] = None
-        elif message.reasoning and message.content and not habits.reasoning_with_text_and_calls:
+        if message.reasoning and message.content and not habits.reasoning_with_text_and_calls:
             chat |= {"content": "", "reasoning_content": f"{message.reasoning}\n\n{message.content}"}
     return chat
 

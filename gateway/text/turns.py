@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ..conversation import ToolCall
+from ..conversation import Message, ToolCall
 from .grammar import REASONING_FIELDS, Grammar
 from .probes import ANSWER, ANSWERS, ASKS, CALLS, NAME, NOTES, QUESTION, RETURNS, VALUE, Prober
 from .vocabulary import MARK, unmarked
@@ -47,11 +47,13 @@ class Turns:
         block = prober.call_block(grammar)
         empty = prober.call_block(grammar, ToolCall(CALLS.tool_calls[0].id, NAME, "{}"))
         shared = _shared(block.text, (empty or block).text).partition(VALUE)[0] if block else ""
-        self.before_name, _, after_name = shared.partition(NAME)
+        before_name, _, after_name = shared.partition(NAME)
+        # In harmony a call's header starts with the generation prompt.
+        self.before_name = before_name.removeprefix(self._generation_prompt([ASKS]))
         # Tokenizers join these characters to what follows them, so the model has to write them itself.
         self.after_name = after_name.rstrip(" {<")
 
-        starts = [self._start(turn) for turn in (0, 1)]
+        starts = [self._start([ASKS]), self._start([ASKS, CALLS, RETURNS])]
         self._starts = sorted(starts, key=lambda start: len(start.ending), reverse=True)
         before_answer = unmarked(prober.render(ASKS, ANSWERS)).rpartition(QUESTION)[2].partition(ANSWER)[0]
         self._prefilled = Start("", self._needed(before_answer), after_marker=False, mid_text=True, before_call="")
@@ -63,25 +65,25 @@ class Turns:
         return self._prefilled
 
     def _call_ending(self) -> list[str]:
-        called = self._prober.render(ASKS, CALLS).partition(VALUE)[2]
         if not self._prober.habits.calls:
             return []
+        called = self._prober.render(ASKS, CALLS).partition(VALUE)[2]
         if self.ends_with_next_header:
             return self._tokens(self._prober.render(ASKS, CALLS, RETURNS).partition(VALUE)[2][len(called) :])[:1]
         return self._tokens(called)[-1:]
 
-    def _start(self, turn: int) -> Start:
-        """The generation prompt after a question (turn 0), or after a tool's result (1)."""
-        history = [ASKS, CALLS, RETURNS][: 1 + 2 * turn]
+    def _generation_prompt(self, history: list[Message]) -> str:
         bare, prompt = (self._prober.render(*history, prompt=prompt) for prompt in (False, True))
         shared = len(_shared(bare, prompt))
         if (mark := prompt.rfind(MARK, 0, shared + len(MARK))) >= 0 and shared < len(bare):
             shared = mark  # the two part inside a control token
-        ending = unmarked(prompt[shared:])
+        return unmarked(prompt[shared:])
 
+    def _start(self, history: list[Message]) -> Start:
+        ending = self._generation_prompt(history)
         reasoning = self._grammar.field_after(ending) in REASONING_FIELDS
         before_call = self._grammar.reasoning_end if reasoning else ""
-        called = self._prober.render(*history, CALLS)
+        prompt, called = self._prober.render(*history, prompt=True), self._prober.render(*history, CALLS)
         if called.startswith(prompt):
             written, found, _ = unmarked(called[len(prompt) :]).partition(self.before_name + NAME)
             if found and self._grammar.field_after(ending + written) not in REASONING_FIELDS:

@@ -65,7 +65,7 @@ class Vocabulary:
             if token.special
             or token.content in declared
             or re.fullmatch("<[|｜].*>", token.content)
-            or (not token.content.isspace() and any(token.content in text for text in markup))
+            or (re.search(r"[^\w\s]", token.content) and any(token.content in text for text in markup))
         }
         self.controls: dict[str, int] = {token.content: id_ for id_, token in self._added.items()}
         self._control_ids = frozenset(self._added)
