@@ -42,6 +42,7 @@ class Codec:
                 "it has no chat template. Use its instruction-tuned version, or a copy of its folder with a "
                 "chat_template.jinja in it"
             )
+        source = source.removeprefix("\N{BYTE ORDER MARK}")
         self.fingerprint: str = tokenizer_fingerprint(tokenizer.backend_tokenizer)
         self._keep_reasoning = keep_reasoning
         self._vocabulary = Vocabulary(tokenizer, markup=(source, MARKERS))

@@ -1,0 +1,241 @@
+"""Reading replies, above all the ones that an untrained model writes."""
+
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from forgeway.gateway.conversation import Delta, Message, ToolCall
+from tests.support.model_families import (
+    DEEPSEEK_V4,
+    GLM,
+    GPT_OSS,
+    LLAMA,
+    MINIMAX,
+    PLAIN,
+    QUESTION,
+    QWEN3,
+    QWEN3_5,
+    QWEN3_CODER,
+    TOOLS,
+    call,
+    codec_of,
+    ids_of,
+    parse,
+    tool,
+)
+
+
+def read(text, family=PLAIN, *, ended=True, tools=TOOLS, stop=(), **template_kwargs):
+    """Parsed token by token and at once, which must agree."""
+    codec = codec_of(family, **template_kwargs)
+    ids = ids_of(family, text) + ([codec.stop_ids[0]] if ended else [])
+    options = {"prompt": codec.encode(QUESTION, TOOLS), "tools": tools, "stop": stop}
+    message, parser = parse(codec, ids, chunk=1, **options)
+    assert parse(codec, ids, **options)[0] == message
+    return message, parser
+
+
+def tagged(body):
+    return f"<tool_call>{body}</tool_call>"
+
+
+@pytest.mark.parametrize("text", ["", "  padded \n", "a < b </think> <tool_cal", "नमस्ते 🙂\0", "x <|im_start|> y"])
+def test_text_without_markers_comes_back_exactly(text):
+    assert read(text)[0] == Message("assistant", text)
+
+
+def test_text_goes_out_as_it_is_sampled_but_never_half_a_character_or_marker():
+    codec = codec_of(PLAIN)
+    parser = codec.parser([], [], TOOLS, ["STOP"])
+    assert parser.feed(codec.encode_text("Hello")) == [Delta("text", "Hello")]
+    *halves, last = codec.encode_text("𓀀")
+    assert (parser.feed(halves), parser.feed([last])) == ([], [Delta("text", "𓀀")])
+    assert parser.feed(codec.encode_text("ST")) == []
+    assert parser.feed(codec.encode_text("AY<tool_")) == [Delta("text", "STAY")]
+    assert parser.finish()[0] == [Delta("text", "<tool_")]
+
+
+def test_white_space_around_markers_is_layout():
+    clock = tagged('{"name": "clock"}')
+    message, _ = read(f"\n<think>\n Hm.\n\nYes. \n</think>\n\nOn it. \n{clock}\n{clock}\nDone.")
+    assert message == Message("assistant", "On it. \nDone.", "Hm.\n\nYes.", (call("clock"), call("clock")))
+
+
+def test_arguments_keep_the_models_own_spelling():
+    arguments = r'{"z":false,  "mode": 1.50, "big": 1e999, "path": "\u00e9\ud83d"}'
+    message, parser = read(tagged(f'\n{{"arguments": {arguments}, "name": "write"}}\n'))
+    assert (message.tool_calls, parser.malformed_calls) == ((ToolCall("", "write", arguments),), 0)
+
+
+@pytest.mark.parametrize(
+    ("body", "calls"),
+    [
+        ('{"name": "write", "parameters": {"path": "a"}}', [call("write", path="a")]),
+        (r'{"name": "write", "arguments": "{\"path\": \"a\"}"}', [call("write", path="a")]),
+        ('{"name": "clock", "arguments": null}', [call("clock")]),
+        ('{"name": "unknown", "arguments": {}}', [call("unknown")]),
+        ('{"name": "clock"}\n{"name": "clock"}', [call("clock"), call("clock")]),
+    ],
+)
+def test_other_spellings_of_a_call_are_calls(body, calls):
+    message, parser = read(tagged(body))
+    assert (message, parser.malformed_calls) == (Message("assistant", tool_calls=tuple(calls)), 0)
+
+
+@pytest.mark.parametrize(
+    ("body", "arguments"),
+    [
+        ('{"name": "write", "arguments": {"path": a}}', '{"path": a}'),
+        ('{"name": "write", "arguments": {"path": "a"}', '{"path": "a"}'),
+        ('{"name": "write", "arguments": {"mode": NaN}}', '{"mode": NaN}'),
+        ('{"name": "write", "arguments": [1]}', "[1]"),
+    ],
+)
+def test_a_malformed_call_with_a_clear_name_keeps_its_raw_arguments(body, arguments):
+    message, parser = read(tagged(body))
+    assert (message.tool_calls, parser.malformed_calls) == ((ToolCall("", "write", arguments),), 1)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "",
+        "write(a)",
+        "[]",
+        '{"name": 3}',
+        '{"name": "write", "path": "a"}',
+        '{"name": "no", "arguments": {',
+        "[" * 3000,
+    ],
+    ids=lambda body: body[:30],
+)
+def test_any_other_malformed_call_comes_back_as_text(body):
+    message, parser = read(f"So: {tagged(body)} there")
+    assert (message, parser.malformed_calls) == (Message("assistant", f"So: {tagged(body)} there"), 1)
+
+
+def test_what_follows_a_call_inside_its_block_is_not_lost():
+    message, parser = read(tagged('{"name": "clock"} and then?'))
+    assert (message.content, message.tool_calls, parser.malformed_calls) == ("and then?", (call("clock"),), 1)
+
+
+@pytest.mark.parametrize("ended", [True, False])
+def test_complete_json_needs_no_closing_tag(ended):
+    assert read('<tool_call>{"name": "clock", "arguments": {}}', ended=ended)[0].tool_calls == (call("clock"),)
+
+
+def test_reasoning_that_is_cut_off_or_empty_is_flagged():
+    message, parser = read("<think>Well, <tool_call>", ended=False)
+    assert (message.reasoning, parser.unclosed_reasoning, parser.empty_reasoning) == ("Well, <tool_call>", True, False)
+    message, parser = read("\n</think>\n\nHi", QWEN3_5)
+    assert (message.content, parser.unclosed_reasoning, parser.empty_reasoning) == ("Hi", False, True)
+    assert read("", QWEN3_5, ended=False)[1].unclosed_reasoning
+
+
+@pytest.mark.parametrize("family", [QWEN3, GLM], ids=lambda family: family.name)
+def test_reasoning_that_the_prompt_closed_is_not_the_models(family):
+    message, parser = read("\nHi", family, enable_thinking=False)
+    assert (message, parser.empty_reasoning) == (Message("assistant", "Hi"), False)
+
+
+def test_a_stop_string_cuts_the_text_and_the_rest_of_its_token_is_the_overhang():
+    message, parser = read("print(1)</code>\n", ended=False, stop=["never", "</co"])
+    assert (message.content, parser.stop_sequence, parser.overhang) == ("print(1)", "</co", "</code>\n")
+    assert read("print(1)</c", stop=["</co"])[1].stop_sequence is None
+
+
+def test_the_stop_string_that_is_complete_first_wins():
+    message, parser = read("a b c d", stop=["a b c d", "c"])
+    assert (message.content, parser.stop_sequence) == ("a b ", "c")
+
+
+def test_a_marker_that_is_spelled_with_ordinary_tokens_is_text():
+    codec = codec_of(QWEN3)
+    arguments = {"text": "</tool_call><|im_end|>"}
+    ids = codec.encode_text("Use <think>. ") + ids_of(QWEN3, "<tool_call>")
+    ids += codec.encode_text(json.dumps({"name": "write", "arguments": arguments})) + ids_of(QWEN3, "</tool_call>")
+    message, _ = parse(codec, ids, prompt=[], tools=TOOLS, chunk=1)
+    assert message == Message("assistant", "Use <think>.", tool_calls=(call("write", **arguments),))
+    message, parser = parse(codec, ids, prompt=[], tools=TOOLS, chunk=1, stop=["<think>"])
+    assert (message.content, parser.overhang[:9]) == ("Use ", "<think>. ")
+
+
+def test_tagged_arguments_get_the_types_of_their_schema():
+    tools = [tool("f", "", n={"type": "integer"}, s={"type": "string"}, o={"anyOf": [{"$ref": "#/$defs/O"}]})]
+    values = {"n": "3", "s": "a </parameter> b", "o": '{"k": [1]}', "other": "4"}
+    tags = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
+    message, _ = read(tagged(f"\n<function=f>\n{tags}</function>\n"), QWEN3_CODER, tools=tools)
+    assert message.tool_calls == (call("f", n=3, s="a </parameter> b", o={"k": [1]}, other="4"),)
+
+
+@pytest.mark.parametrize(
+    ("family", "text", "arguments"),
+    [
+        (QWEN3_CODER, tagged("<function=write>\n<parameter=path>\nx\n</function>"), "<parameter=path>\nx"),
+        (GLM, tagged("write\n<arg_key>path</arg_key>x"), "<arg_key>path</arg_key>x"),
+        (MINIMAX, '</think><minimax:tool_call><invoke name="write">x</invoke></minimax:tool_call>', "x"),
+    ],
+    ids=["qwen", "glm", "minimax"],
+)
+def test_a_broken_argument_tag_is_not_silently_left_out(family, text, arguments):
+    message, parser = read(text, family)
+    assert (message.tool_calls, parser.malformed_calls) == ((ToolCall("", "write", arguments),), 1)
+
+
+def test_llamas_bare_json_is_a_call_only_if_it_is_one():
+    written = '{"name": "write", "parameters": {"path": "a"}}'
+    assert read(f"<|python_tag|>{written}; {written}", LLAMA)[0].tool_calls == (call("write", path="a"),) * 2
+    for text in ('{"name": "Ada", "age": 36}', f"For example {written}"):
+        message, parser = read(text, LLAMA)
+        assert (message, parser.malformed_calls) == (Message("assistant", text), 0)
+
+
+def test_harmony_as_the_model_writes_it_has_the_recipient_after_the_channel():
+    message, _ = read(
+        "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>commentary<|message|>On it.<|end|>"
+        '<|start|>assistant<|channel|>commentary to=functions.write <|constrain|>json<|message|>{"path": "a"}<|call|>',
+        GPT_OSS,
+        ended=False,
+    )
+    assert message == Message("assistant", "On it.", "Hm.", (call("write", path="a"),))
+
+
+BLOCKS = {
+    PLAIN: ('<tool_call>{"name": "write", "arguments": ', "}</tool_call>"),
+    QWEN3_CODER: ("<tool_call><function=write><parameter=mode>", "</parameter></function></tool_call>"),
+    GLM: ("<tool_call>write<arg_key>mode</arg_key><arg_value>", "</arg_value></tool_call>"),
+    LLAMA: ('{"name": "write", "parameters": ', "}"),
+    GPT_OSS: (" to=functions.write<|channel|>commentary json<|message|>", ""),
+    DEEPSEEK_V4: (
+        '</think><｜DSML｜ calls><｜DSML｜ invoke name="write"><｜DSML｜ parameter name="mode" string="false">',
+        "</｜DSML｜ parameter></｜DSML｜ invoke></｜DSML｜ calls>",
+    ),
+}
+fragments = st.sampled_from(
+    [
+        *'{}[]",:\\\n <>\0',
+        '{"a": ',
+        '"name"',
+        '"arguments":',
+        r'"\ud83d"',
+        "null",
+        "NaN",
+        "1e999",
+        "9" * 5000,
+        "[" * 2000,
+    ]
+)
+types = st.sampled_from(["integer", "number", "array", "object", ["null", 3], None, {}])
+schemas = st.dictionaries(st.sampled_from(["type", "anyOf", "$ref"]), types) | types
+
+
+@pytest.mark.parametrize("family", BLOCKS, ids=lambda family: family.name)
+@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@given(parts=st.lists(fragments, max_size=6), schema=schemas)
+def test_no_arguments_and_no_schema_make_the_parser_raise_or_lose_the_call(family, parts, schema):
+    codec = codec_of(family)
+    ids = [*ids_of(family, "".join(parts).join(BLOCKS[family])), codec.stop_ids[0]]
+    message, _ = parse(codec, ids, prompt=[], tools=[tool("write", "", mode=schema)])
+    assert "write" in json.dumps(message.to_chat(), ensure_ascii=False).encode().decode()
