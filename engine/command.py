@@ -7,10 +7,11 @@ from typing import Annotated
 
 import typer
 
-from ..commands import options
-from ..logs import start_logging
-from ..ports import listen
-from ..settings import load_settings
+from forgeway.commands import options
+from forgeway.logs import start_logging
+from forgeway.ports import listen
+from forgeway.settings import load_settings
+
 from .vllm_command import vllm_command
 
 log = logging.getLogger(__name__)

@@ -13,16 +13,20 @@ import random
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import torch
+from llguidance import LLTokenizer
+from llguidance.hf import from_tokenizer
 from torch import Tensor
 from transformers import AutoTokenizer
 
-from ..errors import ForgewayError
-from ..hub import loading
+from forgeway.errors import ForgewayError
+from forgeway.hub import loading
+
+from .grammar import Grammar
 from .lora import Adapter, read_adapter
 from .request import Completion, Output, Request
 from .runners import Runner, choose_runner
@@ -94,6 +98,7 @@ class Engine:
             scope=(adapter and adapter.serial, asked.cache_salt) if asked.prompt_logprobs is None else object(),
             detokenizer=Detokenizer(decode, prompt, stops=asked.stop, keep_stop=asked.include_stop_str_in_output),
             rng=random.Random(asked.seed),
+            grammar=Grammar(self._grammar_tokenizer, asked.structured_outputs) if asked.structured_outputs else None,
         )
 
     async def generate(self, request: Request) -> AsyncGenerator[Output]:
@@ -151,6 +156,10 @@ class Engine:
         for request in list(self.requests):
             self._deliver(request, Output(finish_reason="abort"))
 
+    @cached_property
+    def _grammar_tokenizer(self) -> LLTokenizer:
+        return from_tokenizer(self.tokenizer, self._vocabulary)
+
     def _step(self, requests: Sequence[Request]) -> list[tuple[Request, Output]]:
         runner = self.runner
         try:
@@ -164,7 +173,7 @@ class Engine:
     def _next(self, request: Request, logits: Tensor) -> Output:
         try:
             score = sample(request, logits)
-        except FloatingPointError as error:
+        except ForgewayError as error:
             return Output(finish_reason="error", error=str(error))
         asked, token, detokenizer = request.asked, score.token, request.detokenizer
         request.tokens.append(token)

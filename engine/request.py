@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
+from .grammar import Grammar
 from .lora import Adapter
 from .text import Detokenizer
 
@@ -36,6 +37,7 @@ class Completion(BaseModel):
     repetition_penalty: float = Field(1.0, gt=0)
     logit_bias: dict[int, float] = {}
     allowed_token_ids: list[int] | None = Field(None, min_length=1)
+    structured_outputs: dict[str, Any] | None = None
     seed: int | None = None
     stop: list[Annotated[str, Field(min_length=1)]] = []
     stop_token_ids: list[int] = []
@@ -56,7 +58,7 @@ class Completion(BaseModel):
     def _supported(cls, body: Any) -> Any:
         if not isinstance(body, dict):
             return body
-        for name in (*_UNSUPPORTED, "structured_outputs"):
+        for name in _UNSUPPORTED:
             if body.get(name):
                 raise ValueError(f"the built-in engine does not support {name}; leave it out, or serve with vLLM")
         if body.get("stream") and body.get("prompt_logprobs") is not None:
@@ -103,6 +105,7 @@ class Request:
     """Requests share cached prefixes only within one scope."""
     detokenizer: Detokenizer
     rng: random.Random
+    grammar: Grammar | None
     cached_tokens: int | None = None
     prompt_scores: list[Score] = field(default_factory=list)
     outputs: asyncio.Queue[Output] = field(default_factory=asyncio.Queue)

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from forgeway.errors import ForgewayError
+
 from .request import Completion, Request, Score
 
 _GREEDY_BELOW = 1e-5
@@ -21,7 +23,9 @@ def sample(request: Request, logits: Tensor) -> Score:
         draw = request.rng.random() * float(cumulative[-1])
         token = min(int(torch.searchsorted(cumulative, draw, right=True)), len(logits) - 1)
     if not logprobs[token].isfinite():
-        raise FloatingPointError("the model's logits are not finite numbers; check its weights and the adapter")
+        raise ForgewayError("the model's logits are not finite numbers; check its weights and the adapter")
+    if request.grammar:
+        request.grammar.take(token)
     return Score(token, float(logprobs[token]), None, _top(logprobs, asked.logprobs or 0))
 
 
@@ -38,6 +42,8 @@ def score_prompt(request: Request, logits: Tensor, start: int) -> None:
 def _steer(request: Request, logits: Tensor) -> Tensor:
     asked = request.asked
     logits = logits.clone()  # siblings that have sampled the same tokens share one row
+    if request.grammar:
+        logits.masked_fill_(request.grammar.forbidden().to(logits.device), -torch.inf)
     if asked.allowed_token_ids:
         allowed = logits[asked.allowed_token_ids]
         logits.fill_(-torch.inf)[asked.allowed_token_ids] = allowed

@@ -15,8 +15,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 from transformers.utils.logging import disable_progress_bar
 
-from .. import __version__
-from ..errors import ForgewayError
+from forgeway import __version__
+from forgeway.errors import ForgewayError
+
 from .completions import complete, error_response
 from .core import MAX_RUNNING, Engine, NotFound, PauseMode
 from .request import Completion
@@ -147,19 +148,16 @@ class _Metrics(Collector):
 
     def collect(self) -> list[Metric]:
         engine = self._engine
-        gauges = {
+        gauges: dict[str, float] = {
             "num_requests_running": min(len(engine.requests), MAX_RUNNING),
             "num_requests_waiting": max(len(engine.requests) - MAX_RUNNING, 0),
             "kv_cache_usage_perc": engine.runner.usage if engine.requests else 0,
         }
         counters = ("prompt_tokens", "generation_tokens", "prefix_cache_queries", "prefix_cache_hits")
         families: list[Metric] = []
-        for kind, values in [
-            (GaugeMetricFamily, gauges),
-            (CounterMetricFamily, {name: engine.counts[name] for name in counters}),
-        ]:
-            for name, value in values.items():
-                family = kind(f"vllm:{name}", "As in vLLM.", labels=["engine", "model_name"])
-                family.add_metric(["0", engine.name], value)
-                families.append(family)
+        for name, value in (gauges | {name: engine.counts[name] for name in counters}).items():
+            kind = GaugeMetricFamily if name in gauges else CounterMetricFamily
+            family = kind(f"vllm:{name}", "As in vLLM.", labels=["engine", "model_name"])
+            family.add_metric(["0", engine.name], value)
+            families.append(family)
         return families

@@ -1,10 +1,11 @@
 """How vLLM must be started for given settings. Imports neither torch nor vLLM."""
 
+import json
 import shlex
 from dataclasses import dataclass
 
-from ..errors import ForgewayError
-from ..settings import Settings
+from forgeway.errors import ForgewayError
+from forgeway.settings import Settings
 
 _LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the only values that --max-lora-rank takes
 
@@ -25,6 +26,7 @@ def vllm_command(settings: Settings, *, host: str, port: int) -> VllmCommand:
     arguments = [settings.model, "--host", host, "--port", str(port)]
     # The trainer scores the distribution that was sampled: no defaults from the checkpoint, and no raw logprobs.
     arguments += ["--generation-config", "vllm", "--logprobs-mode", "processed_logprobs"]
+    arguments += ["--hf-overrides", json.dumps({"head_dtype": "float32"})]  # as in the trainer
     arguments += ["--enable-prompt-tokens-details", "--scheduling-policy", "priority"]
     if rank := settings.train.lora_rank:
         if rank > _LORA_RANKS[-1]:

@@ -1,14 +1,16 @@
 """Loading a model and making it ready to serve."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from ..errors import ForgewayError
-from ..hub import loading
+from forgeway.errors import ForgewayError
+from forgeway.hub import loading
+
 from .lora import make_adaptable
 
 # Packing keeps a second copy of each weight, which only a small model can afford.
@@ -20,7 +22,7 @@ def load_model(source: str) -> PreTrainedModel:
     cuda = torch.cuda.is_available()
     try:
         with loading(source):
-            loaded = AutoModelForCausalLM.from_pretrained(
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
                 source, dtype="auto" if cuda else torch.float32, output_loading_info=True
             )
     except (SafetensorError, RuntimeError) as error:
@@ -31,10 +33,18 @@ def load_model(source: str) -> PreTrainedModel:
     model.requires_grad_(False)
     if cuda:
         nn.Module.cuda(model)
+        _use_fp32_head(model)
     elif torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX"):
         _use_onednn(model)
     make_adaptable(model)
     return model
+
+
+def _use_fp32_head(model: PreTrainedModel) -> None:
+    """The trainer computes logits in fp32; rounding them to bf16 here would widen the gap between the two."""
+    head = model.get_output_embeddings()
+    head.weight = nn.Parameter(head.weight.float(), requires_grad=False)  # a copy, as the embeddings may share it
+    head.float().register_forward_pre_hook(lambda _, inputs: inputs[0].float())
 
 
 def _use_onednn(model: PreTrainedModel) -> None:

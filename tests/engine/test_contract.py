@@ -190,6 +190,16 @@ def test_penalties_are_part_of_the_logprobs(engine):
     assert gap(choice, logits) < 1e-3
 
 
+def test_a_reply_follows_its_json_schema_and_then_ends(engine):
+    schema = {"type": "object", "properties": {"size": {"enum": ["S", "L"]}}, "required": ["size"]}
+    structured = {"json": schema | {"additionalProperties": False}}
+    # A random model would wander in the white space that JSON allows, so it is steered to the tokens that count.
+    useful = engine.tokenizer.convert_tokens_to_ids(list('{}":sizeSL'))
+    choice = engine.choice(structured_outputs=structured, max_tokens=64, logit_bias=dict.fromkeys(useful, 50))
+    assert json.loads(choice["text"]) in [{"size": "S"}, {"size": "L"}]
+    assert choice["finish_reason"] == "stop"
+
+
 def test_a_seed_repeats_and_no_seed_does_not(engine):
     assert engine.choice(seed=7)["token_ids"] == engine.choice(seed=7)["token_ids"]
     assert engine.choice(seed=7)["token_ids"] != engine.choice(seed=8)["token_ids"]
@@ -250,10 +260,10 @@ def test_max_tokens_is_clamped_to_the_context(engine):
 @pytest.mark.parametrize(
     ("fields", "status", "named"),
     [
-        ({"prompt": [500] * CONTEXT}, 400, str(CONTEXT)),
+        ({"prompt": [500] * CONTEXT}, 400, "tokens"),
         ({"prompt": [500] * (CONTEXT + 1), "stream": True}, 400, str(CONTEXT)),
         ({"prompt": [10**6]}, 400, "out of vocabulary"),
-        ({"prompt": []}, 400, "empty"),
+        ({"prompt": []}, 400, "prompt"),
         ({"temperature": -1}, 400, "temperature"),
         ({"max_tokens": "many"}, 400, "max_tokens"),
         ({"model": "nobody"}, 404, "nobody"),

@@ -32,6 +32,7 @@ CPU_ENVIRONMENT = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "OMP_NUM_THREADS": "1",
+    "TORCH_COMPILE_DISABLE": "1",  # or the first request compiles kernels for half a minute
 }
 CPU_ARGUMENTS = ["--dtype", "float32", "--enforce-eager", "--max-model-len", str(CONTEXT)]
 
