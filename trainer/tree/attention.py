@@ -75,15 +75,20 @@ def tree_layers(model: nn.Module, shape: Shape, kind: type[Attention], device: t
 
 
 def _mask(
-    *, mask_function: Callable[..., Tensor], device: torch.device, local_size: int | None = None, **_: Any
-) -> Any:
-    # The rule is tried past the window, where a sliding window and attention in chunks first differ.
-    reach = (local_size or 0) + 4
-    keys, zero = torch.arange(reach + 2, device=device), torch.zeros((), dtype=torch.long, device=device)
-    queries = keys[[1, reach], None]
-    expected = (keys <= queries) & (queries - keys < (local_size or reach + 1))
+    *,
+    mask_function: Callable[..., Tensor],
+    q_length: int,
+    device: torch.device,
+    local_size: int | None = None,
+    **_: Any,
+) -> Attention | None:
+    # The rule is tried past both the forest and the window, where sliding and attending in chunks first differ.
+    far = max(q_length, local_size or 0) + 4
+    keys, zero = torch.arange(far + 2, device=device), torch.zeros((), dtype=torch.long, device=device)
+    queries = keys[[1, far - 1, far], None]
+    expected = (keys <= queries) & (queries - keys < (local_size or far + 1))
     if not torch.equal(mask_function(zero, zero, queries, keys), expected):
-        raise Unsupported("its attention mask is neither causal nor a sliding window")
+        return None  # refused only if a layer uses it: some models also build masks for layers that they lack
     return _attention_for.get()(local_size)
 
 
@@ -101,7 +106,7 @@ def _attend(
     **others: Any,
 ) -> tuple[Tensor, None]:
     if not isinstance(attention_mask, Attention):
-        raise Unsupported("it makes its own attention mask")
+        raise Unsupported("its attention mask is its own, or neither causal nor a sliding window")
     if query.shape[0] != 1 or query.shape[2] != key.shape[2]:
         raise Unsupported("its attention has keys that are not tokens")
     for name, argument in others.items():

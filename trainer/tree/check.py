@@ -27,13 +27,15 @@ def choose_method(model: nn.Module) -> tuple[Method, str]:
         raise ValueError(f"{name} is an encoder-decoder model; only decoders can be trained")
     pairs = _tiny_pairs(decoder.config.get_text_config().vocab_size)
     forest = Forest.from_pairs(pairs)
-    kinds = [FlexAttention, SegmentAttention] if device_of(model).type == "cuda" else [SegmentAttention]
+    methods = [Method(SegmentAttention), Method(None), Method(None, chunked=False)]
+    if device_of(model).type == "cuda":
+        methods.insert(0, Method(FlexAttention))
     reason = ""
     with torch.no_grad(), ExitStack() as stack:
         for module in model.modules():
             stack.enter_context(swapped(module, "training", False))
         expected = torch.cat([_plain_logits(model, pairs[int(key)]) for key in forest.keys])
-        for method in [*map(Method, kinds), Method(None), Method(None, chunked=False)]:
+        for method in methods:
             try:
                 if method.attention is not None:
                     _check_isolation(model, forest)
@@ -45,8 +47,8 @@ def choose_method(model: nn.Module) -> tuple[Method, str]:
                 reason = (
                     first_line if isinstance(error, Unsupported) else f"it raised {type(error).__name__}: {first_line}"
                 )
-                if hasattr(model, "reset_iter_state"):  # FSDP is still in the forward that failed
-                    model.reset_iter_state()
+                if reset := getattr(model, "reset_iter_state", None):  # FSDP is still in the forward that failed
+                    reset()
             else:
                 return method, reason
     raise ValueError(f"{name} cannot be trained, even on plain rows, because {reason}; it must be a causal decoder")

@@ -29,7 +29,6 @@ class FlexAttention:
         tokens, size = v.shape[2:]
         # Whole blocks keep every forest, however small, on one compiled kernel.
         q, k, v = (_pad(tensor, self.mask.seq_lengths[0]) for tensor in (q, k, v))
-        out: Tensor
         out, aux = _kernel()(
             q,
             k,
@@ -42,7 +41,8 @@ class FlexAttention:
         )
         if sinks is not None:
             out = (out * torch.sigmoid(aux.lse - sinks.view(1, -1, 1)).unsqueeze(-1)).to(out.dtype)
-        return out[:, :, :tokens, :size]
+        unpadded: Tensor = out[:, :, :tokens, :size]
+        return unpadded
 
 
 def block_mask(shape: Shape, window: int | None, device: torch.device) -> BlockMask:
@@ -86,7 +86,8 @@ def _pad(tensor: Tensor, tokens: int) -> Tensor:
 
 @cache
 def _kernel() -> Callable[..., Any]:
-    return torch.compile(flex_attention)
+    # Past its limit of variants, torch would run the attention unfused, in memory that grows with the square.
+    return torch.compile(flex_attention, dynamic=True, recompile_limit=64)
 
 
 @cache

@@ -58,7 +58,7 @@ class Head:
             weight = self._linear[0]
             scaled = hidden.to(weight.dtype) * (self.scale / temperatures[:, None])
             with torch.autocast(hidden.device.type, enabled=False):
-                return Scores(*_LinearScores.apply(scaled, weight, targets))
+                return Scores(*_LinearScores.apply(scaled, weight, targets))  # type: ignore[no-untyped-call]
 
         def score(logits: Tensor, rows: slice) -> Tensor:
             logprobs = logits.log_softmax(-1)

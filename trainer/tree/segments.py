@@ -17,6 +17,9 @@ from .shape import Shape
 
 BLOCK = 128
 """The keys in a tile whose mask or scores are held whole."""
+SHORT_TILE = 2048
+"""The fused kernel computes whole blocks of 512 keys, even across the diagonal. With fewer queries than this, that
+wastes more than merging narrower tiles costs."""
 
 
 @dataclass(frozen=True)
@@ -52,25 +55,29 @@ class SegmentAttention:
             kernel = FlashKernel(scale) if fused else PlainKernel(scale, softcap)
             size = v.shape[-1]
             q, k, v = (_for_kernel(tensor, max(size, q.shape[-1])) for tensor in (q, k, v))
-            out: Tensor = _Merged.apply(q, k, v, sinks, self._tiles[fused], kernel)
+            out: Tensor = _Merged.apply(q, k, v, sinks, self._tiles[fused], kernel)  # type: ignore[no-untyped-call]
         return out if out.shape[-1] == size else out[..., :size]
 
     def _cut(self, fused: bool) -> Iterator[Tile]:
-        positions, window = self._shape.positions, self._window
         for start, stop, end in self._shape.segments:
-            step = stop - start if fused and window is None else BLOCK
-            for first in range(start, stop, step):
-                keys = slice(first, min(first + step, stop))
-                if window is None:
-                    yield Tile(slice(first, end), keys)
-                    continue
-                distances = positions[first:end] - positions[first]
-                near = np.flatnonzero(distances < keys.stop - first - 1 + window)
-                contiguous = near[-1] == len(near) - 1
-                queries = (
-                    slice(first, first + len(near)) if contiguous else torch.from_numpy(near + first).to(self._device)
-                )
-                yield Tile(queries, keys, window, torch.from_numpy(distances[near]).to(self._device, torch.int32))
+            if self._window is not None:
+                for keys in _blocks(start, stop, BLOCK):
+                    yield self._in_window(keys, end, self._window)
+            elif not fused:
+                yield from (Tile(slice(keys.start, end), keys) for keys in _blocks(start, stop, BLOCK))
+            else:
+                tall = min(stop, end - SHORT_TILE)
+                if tall > start:
+                    yield Tile(slice(start, end), slice(start, tall))
+                yield from (Tile(slice(keys.start, end), keys) for keys in _blocks(max(start, tall), stop, 2 * BLOCK))
+
+    def _in_window(self, keys: slice, end: int, window: int) -> Tile:
+        distances = self._shape.positions[keys.start : end] - self._shape.positions[keys.start]
+        near = np.flatnonzero(distances < keys.stop - keys.start - 1 + window)
+        queries: slice | Tensor = slice(keys.start, keys.start + len(near))
+        if near[-1] >= len(near):  # the window reaches into several branches
+            queries = torch.from_numpy(near + keys.start).to(self._device)
+        return Tile(queries, keys, window, torch.from_numpy(distances[near]).to(self._device, torch.int32))
 
 
 class _Merged(torch.autograd.Function):
@@ -114,6 +121,10 @@ class _Merged(torch.autograd.Function):
             weights = (sinks.view(1, -1, 1) - lse).exp()
             d_sinks = -(weights * (d_out.to(lse.dtype) * out).sum(-1)).sum((0, 2)).view_as(sinks)
         return d_q, d_k, d_v, d_sinks, None, None
+
+
+def _blocks(start: int, stop: int, size: int) -> list[slice]:
+    return [slice(first, min(first + size, stop)) for first in range(start, stop, size)]
 
 
 def _for_kernel(tensor: Tensor, size: int) -> Tensor:

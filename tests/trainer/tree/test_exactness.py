@@ -45,6 +45,7 @@ def test_random_forests_have_unmerged_gradients(seed):
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss"])
 def test_segments_longer_than_a_block_and_logits_in_several_chunks_are_exact(family, monkeypatch):
     monkeypatch.setattr(segments, "BLOCK", 4)
+    monkeypatch.setattr(segments, "SHORT_TILE", 16)
     monkeypatch.setattr(head, "CPU_CHUNK", 7)
     model, pairs = tiny_model(family), random_pairs(3, longest_piece=20)
     assert_exact(model, pairs, tree_logprobs(model, pairs))
