@@ -57,7 +57,7 @@ def _reading(calls: list[ToolCall], rest: str, *, malformed: bool = False) -> Re
 
 
 def _json_objects(text: str, offered: dict[str, Tool], *, salvage: bool) -> Reading:
-    calls = []
+    calls: list[ToolCall] = []
     rest = text.strip()
     while rest:
         try:

@@ -40,7 +40,7 @@ class Grammar:
     def __init__(self, format_: Format) -> None:
         self.name = format_.name
         self.bare = format_.bare
-        self.calls = format_.calls and load_response_template(format_.calls)
+        self.calls = load_response_template(format_.calls) if format_.calls else None
         self._with_calls = _raw(format_.reply, skip=None)
         self._without_calls = _raw(format_.reply, skip=CALLS_FIELD)
         closers = [spec.get("close") for name, spec in format_.reply["fields"].items() if name in REASONING_FIELDS]

@@ -14,8 +14,13 @@ from .vocabulary import secret, unmarked
 
 QUESTION, ANSWER, THOUGHT, NOTE, RESULT, VALUE, NAME = (f"x{secret()}" for _ in range(7))
 
-_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": []}
-TOOL: Tool = {"type": "function", "function": {"name": NAME, "description": "A tool.", "parameters": _PARAMETERS}}
+
+def _tool(key: Spec) -> Tool:
+    parameters = {"type": "object", "properties": {"key": {**key, "description": "A key."}}, "required": []}
+    return {"type": "function", "function": {"name": NAME, "description": "A tool.", "parameters": parameters}}
+
+
+TOOL = _tool({"type": "string"})
 CALL = ToolCall("call00001", NAME, json.dumps({"key": VALUE}))
 ASKS = Message("user", QUESTION)
 ANSWERS = Message("assistant", ANSWER)
@@ -74,6 +79,7 @@ def study(template: ChatTemplate, response_template: Spec | None) -> tuple[Habit
         parallel_calls=_in_order(prober.render(ASKS, Message("assistant", tool_calls=(CALL, second))), VALUE, NOTE),
         reasoning_with_text_and_calls=bool(prober.render(ASKS, Message("assistant", ANSWER, THOUGHT, (CALL,)))),
         sparse_tools=bool(prober.render(ASKS, tools=[{"type": "function", "function": {"name": NAME}}])),
+        typed_defaults=bool(prober.render(ASKS, tools=[_tool({"type": "integer", "enum": [1], "default": 1})])),
     )
     if NAME not in prober.render(ASKS, prompt=True) and (block := prober.call_block(grammar)):
         example = block.text.replace(NAME, "tool_name").replace(VALUE, "value")

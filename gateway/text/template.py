@@ -1,5 +1,6 @@
 """The model's chat template, and the reshaping of a conversation into one that it renders in full."""
 
+import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -27,6 +28,8 @@ class Habits:
     reasoning_with_text_and_calls: bool = True
     sparse_tools: bool = True
     """A tool may lack a description and parameters."""
+    typed_defaults: bool = True
+    """The default of a parameter with choices may be a number or null. gpt-oss's template adds it to a string."""
     call_example: str | None = None
     """Set where the template does not list the tools, so that we describe them."""
 
@@ -48,6 +51,8 @@ class ChatTemplate:
                 messages, tools = _with_system(messages, plain_tools.describe(tools, habits.call_example)), ()
             if not habits.sparse_tools:
                 tools = [_filled(tool) for tool in tools]
+            if not habits.typed_defaults:
+                tools = [_with_text_defaults(tool) for tool in tools]
             chat = [_chat(message, habits) for message in self._reshape(messages, habits)]
             rendered: Any = render_jinja_template(
                 [chat],
@@ -86,7 +91,18 @@ def _with_system(messages: Sequence[Message], text: str) -> list[Message]:
 
 
 def _filled(tool: Tool) -> Tool:
-    return {**tool, "function": {"description": "", "parameters": {}, **tool["function"]}}
+    function = tool["function"]
+    filling = {"description": function.get("description") or "", "parameters": function.get("parameters") or {}}
+    return {**tool, "function": function | filling}
+
+
+def _with_text_defaults(schema: Any) -> Any:
+    if not isinstance(schema, dict):
+        return schema
+    schema = {key: _with_text_defaults(value) for key, value in schema.items()}
+    if not isinstance(schema.get("default", ""), str) and (schema.get("enum") or schema.get("oneOf")):
+        schema["default"] = json.dumps(schema["default"], ensure_ascii=False)
+    return schema
 
 
 def _as_user(message: Message) -> Message:

@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -52,14 +53,16 @@ def codec_for(tokenizer):
     return Codec(tokenizer, eos_ids=[], template_kwargs={}, keep_reasoning=True)
 
 
-def test_a_hub_model_loads_without_torch():
+@pytest.mark.parametrize("set_up", ["pass", "sys.modules['torch'] = None"], ids=["installed", "absent"])
+def test_a_hub_model_loads_quietly_without_torch(set_up):
     script = (
-        "import sys; from forgeway.gateway.text import Codec; "
+        f"import sys; {set_up}; from forgeway.gateway.text import Codec; "
         f"codec = Codec.load({SMOLLM2!r}, template_kwargs={{}}); "
-        "print(codec.stop_ids, codec.fingerprint, 'torch' in sys.modules)"
+        "print(codec.stop_ids, codec.fingerprint, bool(sys.modules.get('torch')))"
     )
-    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
-    assert printed.split() == ["(2,)", tokenizer_fingerprint(reference_of(PLAIN).backend_tokenizer), "False"]
+    fingerprint = tokenizer_fingerprint(reference_of(PLAIN).backend_tokenizer)
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.stdout.split(), done.stderr) == (["(2,)", fingerprint, "False"], "")
 
 
 def test_a_folder_loads_with_its_stop_tokens_and_a_template_as_an_editor_saved_it(tmp_path):
@@ -297,3 +300,10 @@ def test_templates_without_a_system_role_with_strict_turns_or_with_built_headers
 )
 def test_every_text_template_that_trl_ships_serves_a_tool_episode(name):
     check_serves_a_tool_episode(name)
+
+
+@pytest.mark.slow
+def test_the_benchmark_runs():
+    command = [sys.executable, "-m", "benchmarks.text", "--repeats", "10"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, text=True, check=True)
+    assert "| later call |" in done.stdout

@@ -117,8 +117,9 @@ def test_a_conversation_tokenizes_as_apply_chat_template_does(family):
 
 @every
 def test_the_model_is_told_of_every_tool(family):
-    prompt = codec_of(family).decode(codec_of(family).encode(QUESTION, [*TOOLS, {"function": {"name": "bare"}}]))
-    assert all(words in prompt for words in ("write", "Write a file.", "Where.", "clock", "bare", "Be brief."))
+    odd = tool("odd", None, a={"enum": [1, None], "default": 1}, b={"type": "string", "enum": ["x"], "default": None})
+    prompt = codec_of(family).decode(codec_of(family).encode(QUESTION, [*TOOLS, odd, {"function": {"name": "bare"}}]))
+    assert all(words in prompt for words in ("write", "Write a file.", "Where.", "clock", "odd", "bare", "Be brief."))
 
 
 @native
