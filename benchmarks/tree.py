@@ -145,7 +145,7 @@ def main(arguments=None):
     parser.add_argument("--tasks", type=int, default=2, help="how many of its tasks, with four episodes each")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="cuda runs in bf16")
     parser.add_argument("--layers", type=int, default=1, help=f"{LAYERS} is the whole model")
-    parser.add_argument("--rows", type=int, default=8, help="the most rows timed for each baseline; 0 times all")
+    parser.add_argument("--rows", type=int, default=4, help="the most rows timed for each baseline; 0 times all")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--max-tokens", type=int, help="the tree's budget for one forward (default: none)")
     parser.add_argument("--no-trl", action="store_true")

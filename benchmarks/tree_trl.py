@@ -29,7 +29,7 @@ class TrlStep:
                     epsilon_high=MAX_IS_WEIGHT,
                     use_cpu=model.device.type == "cpu",
                     bf16=False,
-                    gradient_checkpointing=False,
+                    activation_checkpointing=False,
                     report_to=[],
                 ),
                 train_dataset=Dataset(InMemoryTable.from_pydict({"prompt": ["unused"]}), fingerprint="unused"),

@@ -25,6 +25,9 @@ def choose_method(model: nn.Module) -> tuple[Method, str]:
     name = type(decoder).__name__
     if decoder.config.is_encoder_decoder:
         raise ValueError(f"{name} is an encoder-decoder model; only decoders can be trained")
+    # Such an adapter starts at the last trigger in its row, whichever call that is in. No tiny forest would show it.
+    if any(getattr(peft, "alora_invocation_tokens", None) for peft in getattr(model, "peft_config", {}).values()):
+        raise ValueError("an activated LoRA cannot share tokens between calls; leave `alora_invocation_tokens` unset")
     pairs = _tiny_pairs(decoder.config.get_text_config().vocab_size)
     forest = Forest.from_pairs(pairs)
     methods = [Method(SegmentAttention), Method(None), Method(None, chunked=False)]

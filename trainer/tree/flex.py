@@ -87,7 +87,8 @@ def _pad(tensor: Tensor, tokens: int) -> Tensor:
 @cache
 def _kernel() -> Callable[..., Any]:
     # Past its limit of variants, torch would run the attention unfused, in memory that grows with the square.
-    return torch.compile(flex_attention, dynamic=True, recompile_limit=64)
+    options: dict[str, Any] = {"dynamic": True, "recompile_limit": 64}  # the latter is missing from torch's stubs
+    return torch.compile(flex_attention, **options)
 
 
 @cache

@@ -6,6 +6,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
+from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from transformers import AutoModel
 
 from forgeway.trainer import tree_logprobs
@@ -66,6 +67,19 @@ def test_what_is_not_a_causal_language_model_is_refused(model):
             tree_logprobs(headless, [([1], [2])])
     with pytest.raises(ValueError, match="it must be a causal decoder"):
         tree_logprobs(tiny_model("bert"), [([1], [2])])
+
+
+@pytest.mark.parametrize(
+    ("adapter", "message"),
+    [
+        (LoraConfig(task_type="CAUSAL_LM", alora_invocation_tokens=[5]), "an activated LoRA cannot share tokens"),
+        (PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3), "does not give one output for each token"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Position ids are not supported")
+def test_an_adapter_that_depends_on_the_whole_row_is_refused(adapter, message):
+    with pytest.raises(ValueError, match=message):
+        tree_logprobs(get_peft_model(tiny_model(), adapter), [([1], [2])])
 
 
 def test_a_call_past_a_models_learned_positions_is_refused():
