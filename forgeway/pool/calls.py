@@ -1,0 +1,247 @@
+"""The gateway's hot path: one read before a call, one write after it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import asyncpg
+
+from .. import jsontext
+from .database import Database
+from .problems import NotFound
+
+
+class EpisodeState(NamedTuple):
+    state: str
+    origin: str
+    owner: bytes | None
+    split: str
+    pinned_version: int | None
+    position: int | None
+    calls_left: int | None
+    last_call_id: str | None
+
+
+class Earlier(NamedTuple):
+    """A stored call that a new request may echo."""
+
+    id: str
+    episode_id: str
+    num_messages: int
+    tools_digest: bytes
+    reply: str
+    """JSON of the message in chat format."""
+    overhang: str | None
+    reply_tokens: int
+    """The opener and the sampled tokens."""
+    delivered: bool
+    child_id: str | None
+    """A delivered call that extends it."""
+
+
+class NewEpisode(NamedTuple):
+    origin: str
+    task: str
+    owner: bytes | None = None
+
+
+class NewTip(NamedTuple):
+    """How the next call of an inferred episode will find this one."""
+
+    conversation: bytes
+    reply_digest: bytes
+    tokens_digest: bytes
+    seconds: float
+
+
+@dataclass(slots=True, kw_only=True)
+class NewCall:
+    """The columns of `_calls`, which its migration explains."""
+
+    id: str
+    episode_id: str
+    protocol: str
+    version: int = 0
+    parent_id: str | None = None
+    base_id: str | None = None
+    base_tokens: int = 0
+    base_messages: int = 0
+    fork_reason: str | None = None
+    fork_detail: dict[str, Any] | None = None
+    subject: str | None = None
+    history: bytes
+    tools_digest: bytes
+    instructed: bool = False
+    tools: Sequence[dict[str, Any]] | None
+    new_messages: Sequence[dict[str, Any]]
+    new_ids: Sequence[int]
+    opener_tokens: int = 0
+    sampling: dict[str, Any] = field(default_factory=dict)
+    completion_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    reply: dict[str, Any] = field(default_factory=dict)
+    overhang: str = ""
+    finish_reason: str = "abort"
+    excluded: str | None = None
+    delivered: bool = True
+    seconds: float = 0.0
+    queued_seconds: float = 0.0
+    rewards: dict[str, float] = field(default_factory=dict)
+
+
+EARLIER = """
+    c.id, c.episode_id, c.num_messages, c.tools_digest, c.reply, c.overhang,
+    c.opener_tokens + cardinality(c.completion_ids), c.delivered,
+    (SELECT child.id FROM _calls child WHERE child.parent_id = c.id AND child.delivered LIMIT 1)
+"""
+_BEGIN = f"""
+    SELECT e.state, e.origin, e.owner, e.split, g.version, g.position, e.calls_left, e.last_call_id, {EARLIER}
+    FROM _episodes e LEFT JOIN _groups g ON g.id = e.group_id
+    LEFT JOIN _calls c ON c.episode_id = $1 AND c.history = $2
+    WHERE e.id = $1
+"""
+_UPDATE_EPISODE = """
+    UPDATE _episodes SET num_calls = num_calls + 1, last_call_id = $1, active_at = now(), subject = coalesce(subject, $3)
+    WHERE id = $2 RETURNING state
+"""
+_UPSERT_EPISODE = """
+    INSERT INTO _episodes AS e (id, origin, task, owner, subject, num_calls, last_call_id, started_at)
+    VALUES ($2, $30, $31, $32, $3, 1, $1, now() - make_interval(secs => $4::real))
+    ON CONFLICT (id) DO UPDATE SET num_calls = e.num_calls + 1, last_call_id = $1, active_at = now()
+    RETURNING state
+"""
+# The start is counted back from Postgres' clock, so that a call comes after its base whichever gateway served each.
+_STORE = """
+    WITH episode AS ({episode}) {more}
+    INSERT INTO _calls (
+        id, episode_id, subject, seconds, created_at, excluded, queued_seconds, protocol, version, parent_id, base_id,
+        base_tokens, base_messages, prompt_tokens, num_messages, fork_reason, fork_detail, history, tools_digest,
+        instructed, tools, new_messages, new_ids, opener_tokens, sampling, completion_ids, logprobs, reply, overhang,
+        finish_reason, delivered
+    )
+    SELECT $1, $2, $3, $4::real, now() - make_interval(secs => $4::real), CASE WHEN state = 'open' THEN $5 ELSE 'late' END,
+           $6, $7, $8, $9, $10, $11, $12, $11 + cardinality($20::int[]), $13, $14, $15, $16, $17, $18, $19::json, $21,
+           $20, $22, $23, $24, $25, $26, $27, $28, $29
+    FROM episode RETURNING true
+"""
+_ADD_REWARDS = """, rewards AS (
+    INSERT INTO _rewards SELECT $1, name, reward FROM episode, unnest(${}::text[], ${}::float8[]) AS r(name, reward)
+)"""
+# A delivered reply is its episode's only tip. Beside an undelivered one the parent stays, free for the retry.
+_MOVE_TIP = """, spent AS (
+    DELETE FROM _tips USING episode WHERE episode_id = $2 AND $29
+), freed AS (
+    UPDATE _tips SET claimed_until = '-infinity' FROM episode WHERE episode_id = $2 AND NOT $29
+), tip AS (
+    INSERT INTO _tips (call_id, episode_id, conversation, reply_digest, tokens_digest, expires_at)
+    SELECT $1, $2, ${}, ${}, ${}, now() + make_interval(secs => ${}) FROM episode
+)"""
+
+
+class Calls:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    async def begin(self, episode_id: str, history: bytes | None) -> tuple[EpisodeState | None, list[Earlier]]:
+        """The episode, and those of its calls that had this history."""
+        rows = await self._database.fetch(_BEGIN, episode_id, history)
+        if not rows:
+            return None, []
+        cut = len(EpisodeState._fields)
+        return EpisodeState(*rows[0][:cut]), [Earlier(*row[cut:]) for row in rows if row[cut] is not None]
+
+    async def with_histories(self, episode_id: str, histories: Sequence[bytes]) -> list[Earlier]:
+        rows = await self._database.fetch(
+            f"SELECT {EARLIER} FROM _calls c WHERE c.episode_id = $1 AND c.history = ANY($2)", episode_id, histories
+        )
+        return [Earlier(*row) for row in rows]
+
+    async def spend(self, episode_id: str, calls: int = 1) -> bool:
+        """Take a call from the episode's budget; with -1, give back one that was not delivered."""
+        sql = "UPDATE _episodes SET calls_left = calls_left - $2 WHERE id = $1 AND calls_left >= $2 RETURNING true"
+        return bool(await self._database.fetch(sql, episode_id, calls))
+
+    async def store(self, call: NewCall, *, episode: NewEpisode | None = None, tip: NewTip | None = None) -> None:
+        """Commit a call, and its episode if that may be new. Repeating it after a lost connection stores it once."""
+        values = _values(call) + list(episode or ())
+        more = ""
+        rewards = ([*call.rewards], [*call.rewards.values()]) if call.rewards else None
+        for clause, extra in ((_ADD_REWARDS, rewards), (_MOVE_TIP, tip)):
+            if extra:
+                more += clause.format(*range(len(values) + 1, len(values) + 1 + len(extra)))
+                values += extra
+        try:
+            sql = _STORE.format(episode=_UPSERT_EPISODE if episode else _UPDATE_EPISODE, more=more)
+            stored = await self._database.fetch(sql, *values)
+        except asyncpg.UniqueViolationError:
+            return
+        if not stored:
+            raise NotFound(f"episode {call.episode_id} was erased")
+
+    async def set_delivered(self, call_id: str, delivered: bool) -> None:
+        await self._database.fetch("UPDATE _calls SET delivered = $2 WHERE id = $1", call_id, delivered)
+
+    async def tokens(self, call_id: str) -> list[int]:
+        """A call's prompt and reply."""
+        rows = await self._database.fetch("SELECT prompt_ids(id) || completion_ids FROM _calls WHERE id = $1", call_id)
+        if not rows:
+            raise NotFound(f"call {call_id} was erased")
+        return list(rows[0][0])
+
+    async def conversation(self, call_id: str) -> "StoredConversation | None":
+        """A call's request and reply as they came, NUL and lone surrogates too."""
+        rows = await self._database.fetch(
+            """SELECT line.messages, c.new_messages, c.tools, c.reply, c.episode_id, c.instructed
+               FROM _lineage($1) line, LATERAL (SELECT * FROM _calls WHERE id = line.id LIMIT 1) c ORDER BY depth DESC""",
+            jsontext.storable(call_id),
+        )
+        if not rows:
+            return None
+        messages = [message for row in rows for message in jsontext.loads(row["new_messages"])[: row["messages"]]]
+        tools = next(row["tools"] for row in reversed(rows) if row["tools"] is not None)
+        own = rows[-1]
+        return StoredConversation(
+            own["episode_id"], messages, jsontext.loads(tools), jsontext.loads(own["reply"]), own["instructed"]
+        )
+
+
+class StoredConversation(NamedTuple):
+    episode_id: str
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]]
+    reply: dict[str, Any]
+    instructed: bool
+
+
+def _values(call: NewCall) -> list[Any]:
+    return [
+        call.id,
+        call.episode_id,
+        call.subject and jsontext.storable(call.subject),
+        call.seconds,
+        call.excluded,
+        call.queued_seconds,
+        call.protocol,
+        call.version,
+        call.parent_id,
+        call.base_id,
+        call.base_tokens,
+        call.base_messages,
+        call.base_messages + len(call.new_messages),
+        call.fork_reason,
+        jsontext.jsonb(call.fork_detail) if call.fork_detail else None,
+        call.history,
+        call.tools_digest,
+        call.instructed,
+        None if call.tools is None else jsontext.dumps(call.tools).decode(),
+        call.new_ids,
+        jsontext.dumps(call.new_messages).decode(),
+        call.opener_tokens,
+        jsontext.jsonb(call.sampling),
+        call.completion_ids,
+        call.logprobs,
+        jsontext.dumps(call.reply).decode(),
+        jsontext.storable(call.overhang) or None,
+        call.finish_reason,
+        call.delivered,
+    ]

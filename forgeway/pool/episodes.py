@@ -1,0 +1,142 @@
+"""Scoring episodes and calls, and keeping episodes alive. Repeating any of these changes nothing."""
+
+import hashlib
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from sqlalchemy import Row
+
+from .. import jsontext
+from ..settings import Settings
+from .database import Database, Transaction
+from .gathering import gather
+from .groups import close_if_done
+from .problems import Conflict, NotFound
+
+NO_CALLS = "it was scored but made no call; give the agent the episode's base_url and api_key"
+
+
+class Episodes:
+    def __init__(self, database: Database, settings: Settings) -> None:
+        self._database = database
+        self._settings = settings
+
+    async def finish(
+        self,
+        any_id: str,
+        *,
+        reward: float | None = None,
+        error: str | None = None,
+        task: str | None = None,
+        domain: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> dict[str, Any]:
+        """Close the episode that `any_id` names, itself or by one of its calls, with a reward or with an error."""
+        async with self._database.transaction() as tx:
+            episode = await _lock(tx, any_id)
+            if episode.state == "open":
+                if episode.group_id is None:
+                    await self._name(tx, episode, task, domain)
+                await self._close(tx, episode, reward, error, metadata or {})
+            elif episode.state == "expired":
+                raise Conflict(f"episode {episode.id} has expired: {episode.error}")
+            elif episode.reward != reward:
+                had = f"the error {episode.error!r}" if episode.reward is None else f"the reward {episode.reward}"
+                raise Conflict(f"episode {episode.id} has already finished with {had}; an episode is scored once")
+            return (
+                await tx.one("SELECT id, state, reward, error FROM episodes WHERE id = :id", id=episode.id)
+            )._asdict()
+
+    async def heartbeat(self, any_id: str) -> dict[str, Any]:
+        async with self._database.transaction() as tx:
+            episode = await _find(tx, any_id)
+            await tx.run("UPDATE _episodes SET active_at = now() WHERE id = :id AND state = 'open'", id=episode.id)
+            return {"id": episode.id, "state": episode.state}
+
+    async def renew(self, episode_ids: Collection[str]) -> None:
+        """For episodes with a call in flight. A locked row is being written to, which renews it as well."""
+        async with self._database.transaction() as tx:
+            await tx.run(
+                """UPDATE _episodes SET active_at = now() WHERE id IN (
+                       SELECT id FROM _episodes WHERE id = ANY(:ids) AND state = 'open' FOR NO KEY UPDATE SKIP LOCKED
+                   )""",
+                ids=list(episode_ids),
+            )
+
+    async def reward_call(self, call_id: str, reward: float, name: str) -> None:
+        values = {"id": call_id, "name": jsontext.storable(name)}
+        async with self._database.transaction() as tx:
+            if not await tx.value("SELECT EXISTS (SELECT FROM _calls WHERE id = :id)", id=jsontext.storable(call_id)):
+                raise NotFound(f"there is no call {call_id!r}; use the `id` of a reply")
+            episode = await _lock(tx, call_id)
+            known = await tx.value("SELECT reward FROM _rewards WHERE call_id = :id AND name = :name", **values)
+            if known is not None and known != reward:
+                raise Conflict(f"call {call_id} already has {known} as its {name!r} reward; use another name")
+            if known is None:
+                if episode.state != "open":
+                    raise Conflict(f"episode {episode.id} is {episode.state}; reward its calls before you finish it")
+                await tx.run("INSERT INTO _rewards VALUES (:id, :name, :reward)", reward=reward, **values)
+
+    async def _name(self, tx: Transaction, episode: Row[Any], task: str | None, domain: str | None) -> None:
+        task, domain = jsontext.storable(task or episode.task), jsontext.storable(domain or episode.domain)
+        await tx.run(
+            "UPDATE _episodes SET task = :task, domain = :domain WHERE id = :id",
+            id=episode.id,
+            task=task,
+            domain=domain,
+        )
+
+    async def _close(
+        self, tx: Transaction, episode: Row[Any], reward: float | None, error: str | None, metadata: Mapping[str, Any]
+    ) -> None:
+        if error is None and episode.num_calls == 0:
+            error = NO_CALLS
+        closed = await tx.one(
+            """UPDATE _episodes SET state = :state, reward = :reward, error = :error, metadata = metadata || :metadata,
+                                    finished_at = clock_timestamp(), active_at = now()
+               WHERE id = :id RETURNING task, domain""",
+            id=episode.id,
+            state="scored" if error is None else "failed",
+            reward=reward,
+            error=error and jsontext.storable(error),
+            metadata=jsontext.jsonb(dict(metadata)),
+        )
+        if episode.group_id is not None:
+            await close_if_done(tx, episode.group_id, self._settings.reward)
+            return
+        # An agent that goes on is told for a while that its episode is over. Later the same text is a stranger's.
+        await tx.run(
+            "UPDATE _tips SET expires_at = now() + make_interval(secs => :lease) WHERE episode_id = :id",
+            id=episode.id,
+            lease=self._settings.window.lease_seconds,
+        )
+        if error is None:
+            peers = [closed.domain] if self._settings.reward.baseline == "domain" else [closed.domain, closed.task]
+            key = hashlib.sha256(jsontext.dumps(peers)).digest()[:16]
+            await gather(tx, episode.id, key, self._settings)
+
+
+async def _find(tx: Transaction, any_id: str) -> Row[Any]:
+    # A call's id goes first: an agent may name an episode, and must not catch another's reward by doing so.
+    episode = await tx.first(
+        """SELECT id, group_id, state FROM _episodes
+           WHERE id = coalesce((SELECT episode_id FROM _calls WHERE id = :id), :id)""",
+        id=jsontext.storable(any_id),
+    )
+    if episode is None:
+        raise NotFound(f"there is no episode or call {any_id!r}; use an episode's id or the `id` of one of its replies")
+    return episode
+
+
+async def _lock(tx: Transaction, any_id: str) -> Row[Any]:
+    """The group first, so that of two siblings that finish together exactly one is the last."""
+    found = await _find(tx, any_id)
+    await tx.run("SELECT FROM _groups WHERE id = :id FOR NO KEY UPDATE", id=found.group_id)
+    episode = await tx.first(
+        """SELECT id, group_id, state, reward, error, num_calls, task, domain FROM _episodes
+           WHERE id = :id FOR NO KEY UPDATE""",
+        id=found.id,
+    )
+    if episode is None:
+        raise NotFound(f"episode {found.id} was erased")
+    return episode

@@ -1,0 +1,15 @@
+"""The pool's first format."""
+
+from pathlib import Path
+
+from alembic import op
+
+revision = "0001"
+down_revision = None
+
+
+def upgrade() -> None:
+    # A prepared statement holds one command, so each file goes straight to the driver, in the same transaction.
+    connection = op.get_bind().connection
+    for path in sorted((Path(__file__).parent.parent / "sql" / revision).glob("*.sql")):
+        connection.run_async(lambda driver, script=path.read_text("utf-8"): driver.execute(script))
