@@ -1,0 +1,352 @@
+"""An HTTP server that behaves like vLLM, except that a test decides what the model says.
+
+Weights are a name: logprobs are a hash of that name and the ids. `save_scripted_version` writes such weights. A folder
+from a real trainer works too: its probe is then answered by the real model, which should be tiny.
+"""
+
+import asyncio
+import json
+import math
+import threading
+import zlib
+from collections import deque
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import orjson
+from aiohttp import web
+from tokenizers import Tokenizer
+
+from forgeway.types import Probe
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BASE = "base"
+BLOCK = 16
+PROBE_IDS = list(range(100, 132))
+
+
+@dataclass(kw_only=True)
+class Scripted:
+    """`text` gets an end-of-turn token, `ids` do not."""
+
+    text: str = "ok"
+    ids: list[int] | None = None
+    delay: float = 0.0
+    token_delay: float = 0.0
+    status: int = 200
+    cut_after: int | None = None
+    """Drop the connection after this many tokens."""
+    finish_reason: str | None = None
+    logprobs: list[float | None] | None = None
+
+
+def scripted_logprobs(prompt, completion, weights=BASE):
+    """What the engine reports for `completion`. Each value is exact in a Postgres `real`."""
+    seed = zlib.crc32(weights.encode())
+    pairs = zip([prompt[-1], *completion], completion, strict=False)
+    return [-(hash((seed, before, token)) % 255 + 1) / 64 for before, token in pairs]
+
+
+def save_scripted_version(folder, weights=None):
+    """Write a version's folder (LoRA or full: the engine takes it as either) and return its probe."""
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    weights = weights or str(folder)
+    (folder / "scripted").write_text(weights)
+    first, rest = PROBE_IDS[:1], PROBE_IDS[1:]
+    return Probe(
+        ids=PROBE_IDS, logprobs=scripted_logprobs(first, rest, weights), base_logprobs=scripted_logprobs(first, rest)
+    )
+
+
+class ScriptedEngine:
+    """`faults` is a set that may change at any time:
+
+    bare: only /health, /v1/models and /v1/completions, and every probe gets 500.  down: everything gets 500.
+    raw_logprobs.  no_lora: runtime loading is off.  blind: it does not see the weights folder.
+    inert: new weights load and change nothing.  leaky_cache: the cache ignores salts and adapters.
+    """
+
+    def __init__(self, model=SMOLLM2, max_model_len=8192, *, faults=(), port=0, shared_cache=None):
+        self.model = str(model)
+        self.max_model_len = max_model_len
+        self.faults = set(faults)
+        self.port = port
+        self.tokenizer, self.eos = _tokenizer(self.model)
+        self.script = lambda body: "ok"
+        self.requests = []
+        """The bodies of real calls, in order. Each gains `weights`, the name of what served it."""
+        self.probes = []
+        self.log = []
+        """(path, body) of every other POST."""
+        self.running = 0
+        self.aborted = 0
+        """Calls whose client left before their end."""
+        self._shared_cache = shared_cache
+        self._replies = deque()
+        self._forget()
+
+    def say(self, *replies):
+        self._replies.extend(replies)
+
+    def encode(self, text):
+        return self.tokenizer.encode(text, add_special_tokens=False).ids
+
+    def __enter__(self):
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    def start(self):
+        """Listen, on the same port as before, with nothing loaded."""
+        self._forget()
+        asyncio.run_coroutine_threadsafe(self._listen(), self._loop).result()
+
+    def stop(self):
+        """Die: open connections break."""
+        asyncio.run_coroutine_threadsafe(self._die(), self._loop).result()
+
+    def _forget(self):
+        self.weights = BASE
+        self.draft = None
+        self.adapters = {}
+        self.paused = False
+        self._label = "default"
+        self._cache = set() if self._shared_cache is None else self._shared_cache
+        self._runner = None
+
+    async def _listen(self):
+        app = web.Application(client_max_size=1 << 28)
+        app.router.add_route("*", "/{path:.*}", self._handle)
+        self._runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.01)
+        await self._runner.setup()
+        await web.TCPSite(self._runner, "127.0.0.1", self.port, backlog=4096).start()
+        self.port = self._runner.addresses[0][1]
+        self.url = f"http://127.0.0.1:{self.port}"
+
+    async def _die(self):
+        if runner := self._runner:
+            self._runner = None
+            for connection in runner.server.connections:
+                connection.force_close()
+            await runner.cleanup()
+
+    async def _handle(self, request):
+        path, body = request.path, orjson.loads(await request.read() or b"{}")
+        if "down" in self.faults:
+            return _error(500, "EngineCore encountered an issue")
+        if path == "/health":
+            return web.Response()
+        if path == "/v1/models":
+            cards = [{"id": self.model, "root": self.model, "parent": None, "max_model_len": self.max_model_len}]
+            return _json({"data": cards + [{"id": name, "parent": self.model} for name in self.adapters]})
+        if path == "/v1/completions":
+            return await self._complete(request, body)
+        if "bare" in self.faults or ("no_lora" in self.faults and path.endswith("_lora_adapter")):
+            return web.json_response({"detail": "Not Found"}, status=404)
+        if request.method == "POST":
+            self.log.append((path, body))
+        return await self._manage(path, body)
+
+    async def _manage(self, path, body):
+        match path:
+            case "/version":
+                return _json({"version": "0.32.0"})
+            case "/metrics":
+                return web.Response(text=f'vllm:num_requests_running{{engine="0"}} {self.running}\n')
+            case "/tokenize":
+                return _json({"tokens": self.encode(body["prompt"])})
+            case "/weight_info":
+                return _json({"weight_version": self._label})
+            case "/is_paused":
+                return _json({"is_paused": self.paused})
+            case "/update_weight_version":
+                self._label = body["new_version"]
+            case "/pause" | "/resume":
+                self.paused = path == "/pause"
+                while self.paused and self.running:
+                    await asyncio.sleep(0.01)
+            case "/v1/load_lora_adapter":
+                if body["lora_name"] in self.adapters:
+                    return _error(400, f"The lora adapter '{body['lora_name']}' has already been loaded.")
+                if (weights := self._read(body["lora_path"], BASE)) is None:
+                    return _error(404, f"No adapter found for {body['lora_path']}")
+                self.adapters[body["lora_name"]] = weights
+            case "/v1/unload_lora_adapter":
+                if self.adapters.pop(body["lora_name"], None) is None:
+                    return _error(404, f"The lora adapter '{body['lora_name']}' cannot be found.")
+            case "/collective_rpc" if body["method"] == "reload_draft_weights":
+                self.draft = body["kwargs"]["weights_path"]
+            case "/collective_rpc":
+                # As in vLLM, a failed reload leaves no weights, and the next request is then fatal.
+                self.weights = self._read(body["kwargs"]["weights_path"], self.weights)
+                if self.weights is None:
+                    return _error(500, "Cannot find any model weights")
+            case _:
+                return web.json_response({"detail": "Not Found"}, status=404)
+        return _json({"success": True})
+
+    def _read(self, folder, unchanged):
+        if folder == self.model:
+            return BASE
+        if "blind" in self.faults or not Path(folder).is_dir():
+            return None
+        if "inert" in self.faults:
+            return unchanged
+        scripted = Path(folder, "scripted")
+        return scripted.read_text() if scripted.exists() else Path(folder)
+
+    async def _complete(self, request, body):
+        prompt, is_probe = body["prompt"], body.get("user") == "forgeway-probe"
+        if self.paused:
+            return _error(503, "the engine is paused")
+        if self.weights is None:
+            self.faults.add("down")
+            return _error(500, "EngineCore encountered an issue")
+        weights = self.weights if body.get("model", self.model) == self.model else self.adapters.get(body["model"])
+        if weights is None:
+            return _error(404, f"The model `{body['model']}` does not exist.")
+        if len(prompt) >= self.max_model_len:
+            return _error(400, f"This model's maximum context length is {self.max_model_len} tokens.")
+        if is_probe:
+            self.probes.append(body)
+            if "bare" in self.faults:
+                return _error(500, "no probes here")
+            return await self._answer(request, body, weights, Scripted(ids=PROBE_IDS))
+        if (body.get("kv_transfer_params") or {}).get("do_remote_decode"):
+            self.log.append(("prefill", body))
+            return await self._answer(request, body, weights, Scripted(ids=PROBE_IDS))
+        body["weights"] = str(weights)
+        self.requests.append(body)
+        reply = self._replies.popleft() if self._replies else self.script(body)
+        if not isinstance(reply, Scripted):
+            reply = Scripted(text=reply) if isinstance(reply, str) else Scripted(ids=list(reply))
+        self.running += 1
+        try:
+            return await self._answer(request, body, weights, reply)
+        except (asyncio.CancelledError, ConnectionError):
+            self.aborted += 1
+            raise asyncio.CancelledError from None
+        finally:
+            self.running -= 1
+
+    async def _answer(self, request, body, weights, reply):
+        if reply.delay:
+            await asyncio.sleep(reply.delay)
+        if reply.status != 200:
+            return _error(reply.status, "scripted failure")
+        prompt = body["prompt"]
+        ids, text, finish_reason = self._sample(body, reply)
+        logprobs = scripted_logprobs(prompt, ids, str(weights)) if reply.logprobs is None else reply.logprobs
+        usage = {"prompt_tokens": len(prompt), "completion_tokens": len(ids)}
+        usage["prompt_tokens_details"] = {"cached_tokens": self._cached(body)}
+        if body.get("stream"):
+            response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+            await response.prepare(request)
+            for at, token in enumerate(ids or [None]):
+                if reply.token_delay:
+                    await asyncio.sleep(reply.token_delay)
+                if at == reply.cut_after:
+                    request.transport.close()
+                    return response
+                last = at >= len(ids) - 1
+                choice = _choice(ids[at : at + 1], logprobs[at : at + 1], finish_reason if last else None)
+                choice["text"] = "" if token is None else self.tokenizer.decode([token])
+                choice["prompt_token_ids"] = None if at else prompt
+                await response.write(_event({"choices": [choice]}))
+            if (body.get("stream_options") or {}).get("include_usage"):
+                await response.write(_event({"choices": [], "usage": usage}))
+            await response.write(b"data: [DONE]\n\n")
+            return response
+        if reply.token_delay:
+            await asyncio.sleep(reply.token_delay * len(ids[: reply.cut_after]))
+        if reply.cut_after is not None:
+            request.transport.close()
+            return web.Response()
+        choice = _choice(ids, logprobs, finish_reason) | {"text": text, "prompt_token_ids": prompt}
+        if body.get("logprobs"):
+            margin = 1 if "raw_logprobs" in self.faults else 1 / body["temperature"]
+            best = -math.log1p(math.exp(-margin))
+            choice["logprobs"]["top_logprobs"] = [{"token_id:1": best, "token_id:2": best - margin} for _ in ids]
+        if body.get("prompt_logprobs") is not None:
+            scores = await asyncio.to_thread(self._score, prompt, weights)
+            pairs = zip(prompt[1:], scores, strict=True)
+            choice["prompt_logprobs"] = [None, *({str(token): {"logprob": score}} for token, score in pairs)]
+        handover = (body.get("kv_transfer_params") or {}).get("do_remote_decode")
+        transfer = {"do_remote_prefill": True, "remote_port": self.port} if handover else None
+        return _json({"choices": [choice], "usage": usage, "kv_transfer_params": transfer})
+
+    def _sample(self, body, reply):
+        wanted = [*self.encode(reply.text), self.eos] if reply.ids is None else reply.ids
+        room = min(body.get("max_tokens") or 16, self.max_model_len - len(body["prompt"]))
+        stop_ids, stops = {self.eos, *(body.get("stop_token_ids") or ())}, body.get("stop") or ()
+        ids, ending = wanted[:room], "length" if len(wanted) > room else "stop"
+        for end, token in enumerate(ids, 1):
+            if token in stop_ids:
+                return ids[:end], self.tokenizer.decode(ids[: end - 1], False), reply.finish_reason or "stop"
+            text = self.tokenizer.decode(ids[:end], False) if stops else ""
+            if found := [text.index(stop) for stop in stops if stop in text]:
+                return ids[:end], text[: min(found)], reply.finish_reason or "stop"
+        return ids, self.tokenizer.decode(ids, False), reply.finish_reason or ending
+
+    def _cached(self, body):
+        prompt, cached = body["prompt"], 0
+        key = None if "leaky_cache" in self.faults else (body.get("model"), body.get("cache_salt"))
+        for end in range(BLOCK, len(prompt), BLOCK):
+            key = hash((key, *prompt[end - BLOCK : end]))
+            cached = end if key in self._cache else cached
+            self._cache.add(key)
+        return cached
+
+    def _score(self, ids, weights):
+        if isinstance(weights, str):
+            return scripted_logprobs(ids[:1], ids[1:], weights)
+        import torch
+        from peft import PeftModel
+        from transformers import AutoModelForCausalLM
+
+        is_adapter = (weights / "adapter_config.json").exists()
+        model = AutoModelForCausalLM.from_pretrained(self.model if is_adapter else weights, dtype=torch.float32)
+        model = PeftModel.from_pretrained(model, weights) if is_adapter else model
+        with torch.no_grad():
+            logprobs = model.eval()(torch.tensor([ids])).logits[0, :-1].log_softmax(-1)
+        return logprobs[range(len(ids) - 1), ids[1:]].tolist()
+
+
+@cache
+def _tokenizer(model):
+    def file(name):
+        if Path(model).is_dir():
+            return str(Path(model, name))
+        from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+        return try_to_load_from_cache(model, name) or hf_hub_download(model, name)
+
+    tokenizer = Tokenizer.from_file(file("tokenizer.json"))
+    eos = json.loads(Path(file("tokenizer_config.json")).read_text())["eos_token"]
+    return tokenizer, tokenizer.token_to_id(eos if isinstance(eos, str) else eos["content"])
+
+
+def _choice(ids, logprobs, finish_reason):
+    return {"index": 0, "token_ids": ids, "logprobs": {"token_logprobs": logprobs}, "finish_reason": finish_reason}
+
+
+def _json(body, status=200):
+    return web.Response(body=orjson.dumps(body), status=status, content_type="application/json")
+
+
+def _error(status, message):
+    return _json({"error": {"message": message, "code": status}}, status)
+
+
+def _event(body):
+    return b"data: " + orjson.dumps(body) + b"\n\n"
