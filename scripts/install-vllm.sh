@@ -33,7 +33,9 @@ packages="$("$venv/bin/python" -c 'import sysconfig; print(sysconfig.get_path("p
 mkdir "$packages/vllm-$version+cpu.dist-info"
 printf 'Name: vllm\nVersion: %s+cpu\n' "$version" > "$packages/vllm-$version+cpu.dist-info/METADATA"
 
-# For the tests of split prefill. Its declared dependencies would replace torch.
-"$venv/bin/uv" pip install --quiet --python "$venv/bin/python" --no-deps nixl==1.5.2 nixl-cu12==1.5.1
+# For split prefill and the shared KV cache. NIXL's declared dependencies would replace torch. Mooncake needs the
+# system's libibverbs, libnuma and libcurl.
+bin/uv pip install --quiet --python bin/python --no-deps \
+    nixl==1.5.2 nixl-cu12==1.5.1 mooncake-transfer-engine-non-cuda==0.3.13.post1
 
 cp "$script" "$venv/installed-by"
