@@ -1,5 +1,7 @@
 """The `[train]` table."""
 
+from typing import Literal
+
 from pydantic import Field
 
 from .section import Section
@@ -20,3 +22,9 @@ class TrainSettings(Section):
     """The temperature of trained calls whose client asks for none, or for 0."""
     max_is_weight: float = Field(5.0, gt=0)
     """CISPO's cap on a token's importance weight."""
+    seed: int = Field(0, ge=0, lt=2**63)
+    """Seeds the adapter's first weights, and the order in which `sft` takes episodes."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """What the layers compute in; `auto` is bfloat16 on a GPU and float32 on a CPU. Logits are always float32."""
+    token_budget: int | None = Field(None, ge=1)
+    """The most tokens in one forward, where the trainer's own estimate is too high. A longer call goes alone."""

@@ -1,0 +1,42 @@
+"""What the trainer needs of the pool while it writes, cleans and checks version folders."""
+
+from collections.abc import Sequence
+
+from ..types import Group, Version
+from .database import Database
+from .groups import load_group
+from .queue import count_unpublished
+from .versions import Versions
+from .window import Batch, Window, _claimed
+
+
+async def claim_ahead(database: Database, window: Window, batch: Batch, size: int) -> Sequence[Group] | None:
+    """The full batch that `take` will return once `batch` is committed, if it is there yet.
+
+    The version that is being saved counts toward U, so the lag bound holds.
+    """
+    async with database.transaction() as tx:
+        if await count_unpublished(tx):
+            return None
+    await window._fill(len(batch.groups) + size)
+    current = {group.id for group in batch.groups}
+    async with database.transaction() as tx:
+        ahead = [group.id for group in await _claimed(tx) if group.id not in current]
+        return [await load_group(tx, group_id) for group_id in ahead] if len(ahead) == size else None
+
+
+async def experiment_token(database: Database) -> str:
+    """Tells this experiment's folders from those of another database that used the same home."""
+    async with database.transaction() as tx:
+        return str(await tx.value("SELECT token FROM _experiment"))
+
+
+async def committed_paths(database: Database) -> list[str]:
+    async with database.transaction() as tx:
+        return [path for (path,) in await tx.all("SELECT DISTINCT path FROM _versions WHERE path IS NOT NULL")]
+
+
+async def parent_of(database: Database, version: int) -> Version | None:
+    async with database.transaction() as tx:
+        parent = await tx.value("SELECT parent FROM _versions WHERE version = :version", version=version)
+    return None if parent is None else await Versions(database).get(parent)

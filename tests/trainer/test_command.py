@@ -1,0 +1,53 @@
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+from tests.support.forests import plain_logprobs
+from tests.support.training import add_group, exit_status, random_group, rows, trainer_process, until
+
+METRICS = "reward_mean no_signal_fraction grad_norm entropy logprob_diff clip_fraction lag_mean truncated_fraction"
+
+
+async def test_the_command_trains_to_max_steps_and_leaves_versions_that_peft_loads(new_pool):
+    pool = await new_pool(max_steps=2)
+    for seed in range(5):
+        await add_group(pool, random_group(seed))
+    with trainer_process(pool.settings) as process:
+        assert await exit_status(process) == 0, process.output()
+        assert process.output().count(": reward ") == 2
+
+    assert await rows(pool, "SELECT step FROM groups ORDER BY position") == [(1,), (1,), (2,), (2,), (None,)]
+    assert await rows(pool, "SELECT count(advantage) FROM calls") == [(24,)]
+    metrics = (await pool.status())["metrics"]
+    assert metrics.keys() >= {*METRICS.split(), "tree_ratio", "seconds"}
+    assert metrics["tree_ratio"] > 1.5
+
+    version = await pool.versions.newest()
+    pair = (version.probe.ids[:1], version.probe.ids[1:])
+    base = AutoModelForCausalLM.from_pretrained(pool.settings.model)
+    assert plain_logprobs(base, [pair])[0].tolist() == pytest.approx(version.probe.base_logprobs, abs=1e-4)
+    adapted = plain_logprobs(PeftModel.from_pretrained(base, version.path), [pair])[0]
+    assert adapted.tolist() == pytest.approx(version.probe.logprobs, abs=1e-4)
+    assert (adapted - torch.tensor(version.probe.base_logprobs)).abs().max() > 0.01
+    for path in (Path(version.path).parent, Path(version.path), *Path(version.path).rglob("*")):
+        assert path.stat().st_mode & 0o7 == (0o5 if path.is_dir() else 0o4), "another user cannot read it"
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.slow)])
+async def test_a_signal_ends_it_with_0_and_frees_its_batch_without_blame(new_pool, number):
+    pool = await new_pool()
+    pool.settings.weights_dir.parent.mkdir(parents=True)
+    pool.settings.weights_dir.touch()  # the save cannot end, so the signal finds the trainer holding its batch
+    for seed in range(2):
+        await add_group(pool, random_group(seed))
+    with trainer_process(pool.settings) as process:
+        await until(pool, "EXISTS (SELECT FROM _processes WHERE report ->> 'problem' IS NOT NULL)")
+        process.send_signal(number)
+        assert await exit_status(process) == 0, process.output()
+        assert "Traceback" not in process.output()
+    assert await rows(pool, "SELECT state, attempts FROM _groups") == [("finished", 0)] * 2
+    assert await rows(pool, "SELECT count(*) FROM _processes") == [(0,)]

@@ -1,0 +1,90 @@
+"""Version folders on disk: their names, their checksums, and making them durable."""
+
+import hashlib
+import os
+import secrets
+import shutil
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from forgeway.errors import ForgewayError
+
+CHECKSUMS = "SHA256SUMS"
+STATE = "state"
+
+
+def new_folder(root: Path, label: str, token: str) -> Path:
+    # Engines cache by path, so even a second attempt at the same step gets another name.
+    return root / f"{label}-{token}-{secrets.token_hex(4)}"
+
+
+def make_root(root: Path) -> None:
+    """With `weights/` above it, open to an engine that runs as another user."""
+    for folder in (root.parent, root):
+        if not folder.is_dir():
+            folder.mkdir(parents=True, exist_ok=True)
+            folder.chmod(0o755)
+
+
+def remove_all_but(root: Path, token: str, committed: Iterable[str]) -> None:
+    """Only folders with this experiment's token: others may belong to another database, or to the user."""
+    names = {Path(path).name for path in committed}
+    for folder in root.glob(f"*-{token}-{'[0-9a-f]' * 8}"):
+        if folder.name not in names:
+            remove(folder)
+
+
+def remove(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def sync(path: Path) -> str:
+    """Make the file durable and readable by everyone, and return its checksum."""
+    path.chmod(0o644)
+    _fsync(path)
+    return _checksum(path)
+
+
+def seal(folder: Path, synced: Mapping[Path, str]) -> None:
+    """Sync the other files, then write the checksums of all, in the format of `sha256sum`."""
+    paths = sorted(folder.rglob("*"))
+    files = [path for path in paths if path.is_file()]
+    lines = [f"{synced.get(path) or sync(path)}  {path.relative_to(folder)}\n" for path in files]
+    (folder / CHECKSUMS).write_text("".join(lines))
+    sync(folder / CHECKSUMS)
+    for directory in (*(path for path in paths if path.is_dir()), folder):
+        directory.chmod(0o755)
+        _fsync(directory)
+    _fsync(folder.parent)
+
+
+def damage(folder: Path) -> str | None:
+    """What is wrong with a committed folder, if anything."""
+    try:
+        if not folder.is_dir():
+            return "the folder is missing"
+        lines = (folder / CHECKSUMS).read_text(errors="replace").replace("\0", "?").splitlines()
+        expected = {folder / line[66:]: line[:64] for line in lines}
+        if not any(path.parent.name == STATE for path in expected) or {*(folder / STATE).glob("rank-*")} - {*expected}:
+            return f"{CHECKSUMS} is incomplete"
+        with ThreadPoolExecutor() as threads:
+            found = dict(zip(expected, threads.map(_checksum, expected), strict=True))
+    except PermissionError as error:
+        raise ForgewayError(f"cannot read {error.filename}: {error.strerror}; run as the user who owns it") from None
+    except OSError as error:
+        return f"{Path(error.filename or folder).name} cannot be read ({error.strerror})"
+    return next((f"{path.name} fails its checksum" for path in expected if found[path] != expected[path]), None)
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _fsync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
