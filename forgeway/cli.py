@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.table import Table
 
 from . import __version__
+from .children import follow_parent
 from .errors import ForgewayError
 
 
@@ -28,6 +29,8 @@ _COMMANDS = {
     "engine": _Command("engine.command:engine", "engine", "Run the built-in engine, or print vLLM's command line."),
     "run": _Command("adapters.launcher.command:run", "all", "Train any agent program on a file of tasks."),
     "eval": _Command("adapters.launcher.command:evaluate", "all", "Compare versions on a file of tasks."),
+    "verify": _Command("adapters.verifiers.command:app", "all", "Score an episode by tests, an answer or a judge."),
+    "agent": _Command("adapters.agent.command:agent", "all", "Run the built-in tool agent on a prompt."),
     "status": _Command("commands.status:status", "gateway", "Say what is happening and what it waits for."),
     "doctor": _Command("gateway.doctor:doctor", "gateway", "Probe the set-up and name each fix."),
     "sql": _Command("commands.sql:sql", "gateway", "Query the pool."),
@@ -41,6 +44,7 @@ _COMMANDS = {
 
 def main() -> None:
     name, *arguments = sys.argv[1:] or ["--help"]
+    follow_parent()
     try:
         if name in ("--help", "-h", "help"):
             _print_help()

@@ -3,6 +3,7 @@
 import os
 import secrets
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from .errors import ForgewayError
@@ -35,10 +36,8 @@ def generated_secret(path: Path, *, prefix: str = "") -> str:
             draft.write(prefix + secrets.token_hex(24))
             draft.flush()
             os.fsync(draft.fileno())
-            try:
+            with suppress(FileExistsError):
                 os.link(draft.name, path)
-            except FileExistsError:
-                pass
     try:
         secret = path.read_text().strip()
     except OSError as error:

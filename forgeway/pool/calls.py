@@ -16,6 +16,7 @@ class EpisodeState(NamedTuple):
     origin: str
     owner: bytes | None
     split: str
+    group_id: str | None
     pinned_version: int | None
     position: int | None
     calls_left: int | None
@@ -95,7 +96,7 @@ EARLIER = """
     (SELECT child.id FROM _calls child WHERE child.parent_id = c.id AND child.delivered LIMIT 1)
 """
 _BEGIN = f"""
-    SELECT e.state, e.origin, e.owner, e.split, g.version, g.position, e.calls_left, e.last_call_id, {EARLIER}
+    SELECT e.state, e.origin, e.owner, e.split, e.group_id, g.version, g.position, e.calls_left, e.last_call_id, {EARLIER}
     FROM _episodes e LEFT JOIN _groups g ON g.id = e.group_id
     LEFT JOIN _calls c ON c.episode_id = $1 AND c.history = $2
     WHERE e.id = $1

@@ -1,5 +1,6 @@
 """The pool's first format."""
 
+from operator import methodcaller
 from pathlib import Path
 
 from alembic import op
@@ -12,4 +13,4 @@ def upgrade() -> None:
     # A prepared statement holds one command, so each file goes straight to the driver, in the same transaction.
     connection = op.get_bind().connection
     for path in sorted((Path(__file__).parent.parent / "sql" / revision).glob("*.sql")):
-        connection.run_async(lambda driver, script=path.read_text("utf-8"): driver.execute(script))
+        connection.run_async(methodcaller("execute", path.read_text("utf-8")))

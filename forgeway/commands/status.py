@@ -1,0 +1,60 @@
+"""`forgeway status`."""
+
+import asyncio
+import json
+import os
+from typing import Annotated, Any
+
+import typer
+
+from ..client import Client
+from ..settings import Settings, load_settings
+from . import options
+from .terminal import printable
+
+
+def status(
+    as_json: Annotated[bool, typer.Option("--json", help="Print all of it as JSON.")] = False,
+    config: options.Config = None,
+    experiment: options.Experiment = None,
+    home: options.Home = None,
+    database_url: options.DatabaseUrl = None,
+) -> None:
+    """Say what is happening and what it waits for. With FORGEWAY_URL set, and no database, that gateway is asked."""
+    settings = load_settings(config, {"experiment": experiment, "home": home, "database_url": database_url})
+    if os.environ.get("FORGEWAY_URL") and not (settings.database_url or home or experiment):
+        with Client(admin_key=settings.admin_key.get_secret_value() if settings.admin_key else None) as forge:
+            facts = forge.status()
+    else:
+        facts = asyncio.run(_read(settings))
+    print(json.dumps(facts, indent=2) if as_json else printable(_describe(facts)))
+
+
+async def _read(settings: Settings) -> dict[str, Any]:
+    # Only here, so that the base install can ask a gateway.
+    from ..pool import open_pool
+
+    async with open_pool(settings, create=False) as pool:
+        return await pool.status()
+
+
+def _describe(facts: dict[str, Any]) -> str:
+    window, metrics = facts["window"], facts["metrics"] or {}
+    reward = f", mean reward {metrics['reward_mean']:.3g}" if "reward_mean" in metrics else ""
+    lines = [
+        ("experiment", f"{facts['experiment']} ({facts['model'] or 'no model yet'})"),
+        ("step", f"{facts['step']}{reward}"),
+        ("version", f"{facts['version']} is live, {facts['newest_version']} is the newest"),
+        (
+            "window",
+            f"head {facts['head']}, N {window['capacity']}, W {window['width']}; "
+            f"groups: {window['open']} open, {window['finished']} finished, {window['claimed']} claimed",
+        ),
+        (
+            "running",
+            ", ".join(f"{one['role']} ({one['host']}, {one['pid']})" for one in facts["processes"]) or "nothing",
+        ),
+        ("waiting for", facts["waiting_for"]),
+        *(("warning", warning) for warning in facts["warnings"]),
+    ]
+    return "\n".join(f"{name:<13}{text}" for name, text in lines)

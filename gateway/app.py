@@ -1,0 +1,80 @@
+"""The gateway's parts, put together."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from forgeway import __version__, jsontext
+from forgeway.pool import Conflict, NotFound, Pool, Unavailable
+
+from .agent_routes import AgentRoutes, protocol_of
+from .control import control_routes
+from .conversation import Refusal
+from .engines import Fleet
+from .guard import Guard
+from .keys import Keys
+from .serving import Serving
+from .text import Codec
+from .upkeep import Upkeep
+
+_ROUTES = "agents POST to chat/completions, responses or messages, under /v1 or /e/{episode}/v1"
+
+
+@asynccontextmanager
+async def running_app(pool: Pool, codec: Codec, keys: Keys) -> AsyncIterator[FastAPI]:
+    fleet = Fleet(pool.settings, pool, codec)
+    serving = Serving(pool, codec, fleet)
+    upkeep = Upkeep(pool, fleet, serving)
+
+    app = FastAPI(title="Forgeway", version=__version__, openapi_url="/api/openapi.json", docs_url=None, redoc_url=None)
+    app.state.stopping = lambda: False
+    app.router.routes += AgentRoutes(pool, keys, serving).routes()
+    app.include_router(control_routes(pool, keys, fleet))
+    app.add_middleware(Guard, keys=keys)
+    for kind in (Refusal, NotFound, Conflict, Unavailable, RequestValidationError, HTTPException):
+        app.add_exception_handler(kind, _error_response)
+
+    @app.get("/health", include_in_schema=False)
+    async def health() -> dict[str, str]:
+        if not (fleet.ready and upkeep.database_answers):
+            # This route needs no key, so addresses are left to `status`.
+            missing = "its database" if fleet.ready else "an engine"
+            raise Refusal(503, "not_ready", f"the gateway is waiting for {missing}; see `forgeway status`")
+        return {"status": "ok"}
+
+    async with fleet.running(), pool.reporting("gateway", upkeep.report):
+        chores = asyncio.create_task(upkeep.run())
+        try:
+            yield app
+        finally:
+            chores.cancel()
+            await asyncio.gather(chores, return_exceptions=True)
+
+
+async def _error_response(request: Request, error: Exception) -> Response:
+    refusal = _refusal(request, error)
+    body = protocol_of(request.scope["path"], request.headers).error_body(refusal)
+    headers = {"retry-after": "1"} if refusal.status in (429, 503) else getattr(error, "headers", None)
+    return Response(jsontext.dumps(body), refusal.status, headers, "application/json")
+
+
+def _refusal(request: Request, error: Exception) -> Refusal:
+    if isinstance(error, Refusal):
+        return error
+    if isinstance(error, RequestValidationError):
+        first = error.errors()[0]
+        field = str(first["loc"][1]) if len(first["loc"]) > 1 else None
+        reason = "no such field" if first["type"] == "extra_forbidden" else first["msg"].removeprefix("Value error, ")
+        return Refusal(422, "invalid_request", f"{field or 'the body'}: {reason}", param=field)
+    if isinstance(error, HTTPException):
+        message = f"{request.method} {request.scope['path'][:200]}: {error.detail}; {_ROUTES}"
+        return Refusal(error.status_code, "unknown_route", message)
+    if isinstance(error, Unavailable):
+        return Refusal(503, "database_unavailable", str(error))
+    return (
+        Refusal(404, "not_found", str(error)) if isinstance(error, NotFound) else Refusal(409, "conflict", str(error))
+    )

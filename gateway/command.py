@@ -1,0 +1,102 @@
+"""`forgeway gateway`."""
+
+import asyncio
+import gc
+import logging
+import signal
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import uvicorn
+import uvloop
+
+from forgeway.commands import options
+from forgeway.home import local_url, url_file
+from forgeway.logs import start_logging
+from forgeway.pool import open_pool
+from forgeway.ports import listen
+from forgeway.settings import Settings, load_settings
+
+from .app import running_app
+from .keys import Keys
+from .text import Codec
+
+log = logging.getLogger(__name__)
+
+DRAIN_SECONDS = 120
+
+
+def gateway(
+    config: options.Config = None,
+    model: options.Model = None,
+    experiment: options.Experiment = None,
+    home: options.Home = None,
+    database_url: options.DatabaseUrl = None,
+    host: options.Host = None,
+    port: options.Port = None,
+    engine_url: options.EngineUrls = None,
+) -> None:
+    """Serve agents from the engines and record their calls. SIGTERM lets the calls in flight end first."""
+    flags = {"model": model, "experiment": experiment, "home": home, "database_url": database_url}
+    settings = load_settings(
+        config, flags | {"gateway.host": host, "gateway.port": port, "engine.urls": engine_url or None}
+    )
+    start_logging("gateway")
+    keys = Keys(settings)
+    with listen(settings.gateway.host, settings.gateway.port, setting="gateway.port") as listener:
+        codec = Codec.load(
+            settings.model,
+            template_kwargs=settings.gateway.chat_template_kwargs,
+            keep_reasoning=settings.gateway.reasoning == "keep",
+        )
+        uvloop.run(_serve(settings, codec, keys, listener))
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Unlike uvicorn's own, this does not raise the signal again at the end, when the pool is still to be closed."""
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, self.handle_exit, number, None)
+        yield
+
+
+async def _serve(settings: Settings, codec: Codec, keys: Keys, listener: socket.socket) -> None:
+    async with open_pool(settings) as pool:
+        await pool.check_identity(tokenizer=codec.fingerprint)
+        async with running_app(pool, codec, keys) as app:
+            server = _Server(
+                uvicorn.Config(
+                    app,
+                    http="httptools",
+                    ws="none",
+                    lifespan="off",
+                    log_config=None,
+                    access_log=False,
+                    server_header=False,
+                    backlog=4096,
+                    timeout_keep_alive=620,  # longer than clients and load balancers keep an idle connection
+                    timeout_graceful_shutdown=DRAIN_SECONDS,
+                )
+            )
+            app.state.stopping = lambda: server.should_exit
+            # What was imported stays for good, so the collector need not walk it again and again.
+            gc.freeze()
+            with _announced(settings):
+                await server.serve([listener])
+
+
+@contextmanager
+def _announced(settings: Settings) -> Iterator[None]:
+    url, path = local_url(settings), url_file(settings)
+    log.info("serving %s at %s/v1", settings.model, url)
+    # With both keys and the database given, the home need not exist or be writable.
+    with suppress(OSError):
+        path.write_text(url)
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            if path.read_text() == url:
+                path.unlink()

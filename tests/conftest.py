@@ -1,0 +1,91 @@
+"""One real Postgres for the whole run, and an experiment of its own for each test."""
+
+import os
+import uuid
+
+import pytest
+from hypothesis import HealthCheck
+from hypothesis import settings as hypothesis_settings
+
+from forgeway.pool import open_pool
+from forgeway.pool.embedded import EmbeddedPostgres
+from tests.support.scripted_engine import ScriptedEngine
+from tests.support.stack import Gateway, make_settings, query
+
+for name in [name for name in os.environ if name.startswith(("FORGEWAY_", "OPENAI_", "ANTHROPIC_"))]:
+    del os.environ[name]
+# The models are tiny, and several processes share the cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+hypothesis_settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+hypothesis_settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def database_url(tmp_path_factory):
+    with EmbeddedPostgres(tmp_path_factory.mktemp("postgres")) as postgres:
+        # This server is never killed, so it need not wait for the disk.
+        query(postgres.url, "public", "ALTER SYSTEM SET fsync = off")
+        query(postgres.url, "public", "SELECT pg_reload_conf()")
+        yield postgres.url
+
+
+@pytest.fixture(scope="session")
+def new_settings(database_url, tmp_path_factory):
+    """Makes the settings of a new experiment. Keys are dotted: `new_settings({"window.capacity": 2})`."""
+
+    def make(overrides=None):
+        own = {"experiment": f"t{uuid.uuid4().hex[:12]}", "home": tmp_path_factory.mktemp("home")}
+        return make_settings({"database_url": database_url, **own, **(overrides or {})})
+
+    return make
+
+
+@pytest.fixture
+def settings(new_settings):
+    return new_settings()
+
+
+@pytest.fixture
+async def pool(settings):
+    async with open_pool(settings) as pool:
+        yield pool
+
+
+@pytest.fixture
+def start_gateway(new_settings):
+    """Starts a gateway process of a new experiment, on a scripted engine unless `engine.urls` is given."""
+    started = []
+
+    def start(overrides=None, *, engine=None, wait=True):
+        overrides = overrides or {}
+        if engine is None and "engine.urls" not in overrides:
+            engine = ScriptedEngine(**({"model": overrides["model"]} if "model" in overrides else {})).__enter__()
+            started.append(engine)
+        urls = {"engine.urls": [engine.url]} if engine else {}
+        started.append(Gateway(new_settings(urls | overrides), engine))
+        return started[-1].start(wait=wait)
+
+    yield start
+    for one in reversed(started):
+        one.__exit__()
+
+
+@pytest.fixture(scope="session")
+def _shared_gateway(new_settings):
+    with ScriptedEngine() as engine:
+        overrides = {"engine.urls": [engine.url], "window.capacity": 100_000}
+        with Gateway(new_settings(overrides), engine).start() as gateway:
+            yield gateway
+
+
+@pytest.fixture
+def gateway(_shared_gateway):
+    """A gateway process that many tests share, as starting one takes seconds. `gateway.engine` is scripted."""
+    engine = _shared_gateway.engine
+    engine.requests.clear()
+    engine._replies.clear()
+    engine.script = lambda body: "ok"
+    return _shared_gateway
