@@ -112,7 +112,9 @@ async def _place_in(pool: Pool, placement: Placement, episode_id: str, caller: C
     placement.inferred = episode.origin == "inferred"
     if at is not None:
         same_tools = [call for call in candidates if call.tools_digest == placement.tools_digest]
-        echoes = echo.find_echoes(placement.request.messages[at], same_tools, placement.request.previous_id)
+        echoes = echo.find_echoes(
+            placement.request.messages[at], same_tools, placement.request.previous_id, tools=placement.request.tools
+        )
         placement.parent = next(iter(echoes), None)
     if episode.last_call_id is not None and (placement.parent is None or placement.parent.call.child_id):
         await _branch(pool, placement, episode.last_call_id)
@@ -125,7 +127,7 @@ async def _branch(pool: Pool, placement: Placement, last_call_id: str) -> None:
     for at in sorted({call.num_messages for call in begun if call.num_messages < len(messages)}, reverse=True):
         if placement.parent is None:
             peers = [call for call in begun if call.num_messages == at and call.tools_digest == placement.tools_digest]
-            placement.parent = next(iter(echo.find_echoes(messages[at], peers)), None)
+            placement.parent = next(iter(echo.find_echoes(messages[at], peers, tools=placement.request.tools)), None)
     parent = placement.parent and placement.parent.call
     # A retry after a reply that never arrived is no branch.
     later = [call for call in begun if call.delivered and (not parent or call.num_messages > parent.num_messages)]
@@ -157,7 +159,7 @@ async def _continue_tip(pool: Pool, placement: Placement, at: int, caller: Calle
     nominee = echo.nominated(message)
     found = await pool.tips.find(placement.conversation(caller.owner, at), reply_digest(message), nominee)
     tips = {tip.call.id: tip for tip in found if nominee in (None, tip.call.id)}
-    echoes = echo.find_echoes(message, [tip.call for tip in tips.values()])
+    echoes = echo.find_echoes(message, [tip.call for tip in tips.values()], tools=placement.request.tools)
     free = {one.call.id: one for one in echoes if tips[one.call.id].episode_state == "open"}
     if echoes and not free:
         raise _over(echoes[0].call.episode_id, tips[echoes[0].call.id].episode_state)
