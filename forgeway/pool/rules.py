@@ -49,7 +49,3 @@ def may_flush(queue: Queue) -> bool:
 
 def may_step(unpublished: int) -> bool:
     return unpublished <= MAX_UNPUBLISHED
-
-
-def lag_bound(*, capacity: int, width: int, groups_per_step: int, unpublished: int) -> int:
-    return 1 + (capacity + width - 2) // groups_per_step + unpublished

@@ -1,0 +1,161 @@
+"""`forgeway demo`."""
+
+import asyncio
+import json
+import random
+import time
+from collections.abc import Coroutine, Sequence
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import typer
+from openai import AsyncOpenAI, DefaultAsyncHttpxClient
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+from forgeway.async_client import AsyncClient
+from forgeway.commands import options
+from forgeway.commands.terminal import printable
+from forgeway.errors import ForgewayError
+from forgeway.settings import load_settings
+from forgeway.stack import Stack, running
+
+from .agent import Attempt
+from .loop import Rollouts
+from .task import HELD_OUT_ITEMS, Task, draw
+
+T = TypeVar("T")
+
+STEPS = 20
+TASKS_PER_ITEM = 4
+MASTERED_GROUPS = 24
+"""Training ends early after this many groups in a row with nothing to learn from, if their tasks were solved."""
+SETTINGS = {"window.capacity": 4, "window.fraction": 0.5, "train.groups_per_step": 3, "train.learning_rate": 3e-4}
+
+console = Console(highlight=False, markup=False, soft_wrap=True)
+
+
+def demo(
+    steps: Annotated[int, typer.Option(min=1, help="How many optimizer steps to take at most.")] = STEPS,
+    seed: Annotated[int, typer.Option(min=0, help="Chooses the tasks and the adapter's first weights.")] = 0,
+    report: Annotated[Path | None, typer.Option(help="Write the result here as JSON.", dir_okay=False)] = None,
+    config: options.Config = None,
+    home: options.Home = None,
+    port: options.Port = None,
+    engine_url: options.EngineUrls = None,
+) -> None:
+    """Start everything, and train an ordinary OpenAI-SDK agent on a tool task. Each run is a new experiment."""
+    started = time.monotonic()
+    flags = {"home": home, "gateway.port": port, "engine.urls": engine_url or None}
+    own = {"experiment": time.strftime("demo-%Y%m%d-%H%M%S"), "train.max_steps": steps, "train.seed": seed}
+    settings = load_settings(config, SETTINGS | flags | own)
+    if report and not report.absolute().parent.is_dir():
+        raise ForgewayError(f"the folder {report.parent} does not exist; create it, or give --report another path")
+    console.print(f"Teaching {settings.model} to look an item up with a tool and report its count.")
+    with running(settings) as stack:
+        result = asyncio.run(_watched(stack, _run(stack, steps, random.Random(seed))))
+    result["seconds"] = round(time.monotonic() - started, 1)
+    if report:
+        report.write_text(json.dumps(result, indent=2) + "\n")
+    console.print(
+        f"\nHeld-out success rose from {result['success_before']:.0%} to {result['success_after']:.0%}"
+        if result["success_after"] > result["success_before"]
+        else f"\nHeld-out success went from {result['success_before']:.0%} to {result['success_after']:.0%}",
+        f"in {result['steps']} steps and {result['seconds']:.0f} seconds.",
+        style="bold",
+    )
+    console.print(_NEXT.format(url=stack.url, experiment=settings.experiment))
+
+
+_NEXT = """
+To train your own agent, run `forgeway up` and change its base_url:
+
+    client = openai.OpenAI(base_url="{url}/v1", api_key="none")
+    reply = client.chat.completions.create(model="policy", messages=[...])
+    forgeway.Client().finish(reply.id, reward=1.0, task="task-17")
+
+To look at this run:
+
+    forgeway sql --experiment {experiment} "SELECT step, metrics->'reward_mean' AS reward FROM steps"
+"""
+
+
+async def _watched(stack: Stack, work: Coroutine[Any, Any, T]) -> T:
+    task = asyncio.create_task(work)
+    try:
+        while not (await asyncio.wait([task], timeout=0.5))[0]:
+            stack.check()
+        return task.result()
+    finally:
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)
+
+
+async def _run(stack: Stack, steps: int, rng: random.Random) -> dict[str, Any]:
+    held_out = [draw(item, rng) for item in HELD_OUT_ITEMS * TASKS_PER_ITEM]
+    openai = AsyncOpenAI(api_key="each episode has its own", http_client=DefaultAsyncHttpxClient(trust_env=False))
+    async with AsyncClient(stack.url, stack.admin_key) as forge, openai:
+        rollouts = Rollouts(forge, openai)
+        before = await _evaluate(rollouts, held_out, version=0)
+        status = await _train(forge, rollouts, steps, rng)
+        after = await _evaluate(rollouts, held_out, version=status["newest_version"])
+
+    improved = [
+        at for at in range(len(held_out)) if _solved(held_out[at], after[at]) > _solved(held_out[at], before[at])
+    ]
+    for title, attempts in (("before", before), ("after", after)):
+        console.print(f"\nA held-out task {title} training", style="bold")
+        for speaker, text in attempts[next(iter(improved), 0)].turns:
+            console.print(f"  {speaker:<6} {printable(' '.join(text.split()))}")
+    return {
+        "success_before": _success(held_out, before),
+        "success_after": _success(held_out, after),
+        "steps": status["step"],
+    }
+
+
+async def _evaluate(rollouts: Rollouts, tasks: Sequence[Task], *, version: int) -> list[Attempt]:
+    with _progress() as progress:
+        bar = progress.add_task(f"Evaluating version {version}", total=len(tasks))
+        attempts = await rollouts.evaluate(tasks, version, lambda: progress.advance(bar))
+    console.print(f"Version {version} solves {_success(tasks, attempts):.0%} of {len(tasks)} tasks with unseen items.")
+    return attempts
+
+
+async def _train(forge: AsyncClient, rollouts: Rollouts, steps: int, rng: random.Random) -> dict[str, Any]:
+    """Returns the last status. Rollouts and steps overlap: all that this does while it waits is show them."""
+    feeding = asyncio.create_task(rollouts.feed(rng))
+    step, head = 0, 0
+    try:
+        with _progress() as progress:
+            bar = progress.add_task("Training", total=steps)
+            while not (await asyncio.wait([feeding], timeout=0.5))[0]:
+                status = await forge.status()
+                if status["step"] > step:
+                    step, head = status["step"], status["head"]
+                    console.print(
+                        f"  step {step:>2}   reward {status['metrics']['reward_mean']:.2f} of 1.30   "
+                        f"serving version {status['version']:>2}   {rollouts.episodes} episodes"
+                    )
+                progress.update(bar, completed=step, description=f"Training, {rollouts.episodes} episodes")
+                if step >= steps or (status["head"] - head >= MASTERED_GROUPS and sum(rollouts.recent) >= 90):
+                    return status
+        failure = feeding.exception()
+        assert isinstance(failure, ExceptionGroup)
+        raise failure.exceptions[0]
+    finally:
+        feeding.cancel()
+        await asyncio.gather(feeding, return_exceptions=True)
+
+
+def _progress() -> Progress:
+    columns = "{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    return Progress(*columns, console=console, transient=True, disable=not console.is_terminal, refresh_per_second=2)
+
+
+def _solved(task: Task, attempt: Attempt) -> bool:
+    return task.solved(attempt.looked_up, attempt.answer)
+
+
+def _success(tasks: Sequence[Task], attempts: Sequence[Attempt]) -> float:
+    return sum(map(_solved, tasks, attempts)) / len(tasks)

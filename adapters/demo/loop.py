@@ -1,0 +1,58 @@
+"""The demo's side of the loop: open a group, run the agent in each of its episodes, and score it."""
+
+import asyncio
+import random
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from openai import APIError, AsyncOpenAI
+
+from forgeway.async_client import AsyncClient, AsyncEpisode
+from forgeway.errors import ForgewayError
+
+from .agent import Attempt, answer
+from .task import TRAINING_ITEMS, Task, draw
+
+
+class Rollouts:
+    def __init__(self, forge: AsyncClient, openai: AsyncOpenAI) -> None:
+        self._forge = forge
+        self._openai = openai
+        self.episodes = 0
+        self.recent: deque[bool] = deque(maxlen=100)
+        """Whether each of the latest training episodes solved its task."""
+
+    async def evaluate(self, tasks: Sequence[Task], version: int, on_each: Callable[[], object]) -> list[Attempt]:
+        async def one(task: Task) -> Attempt:
+            group = await self._forge.open_group(task.question, size=1, split="eval", version=version)
+            try:
+                attempt = await self._play(group.episodes[0], task)
+            except APIError as error:
+                raise ForgewayError(f"the evaluation of version {version} failed: {error.message}") from None
+            on_each()
+            return attempt
+
+        return await asyncio.gather(*map(one, tasks))
+
+    async def feed(self, rng: random.Random) -> None:
+        """Keep the window full for ever. Opening a group waits for room, which is all the pacing there is."""
+        async with asyncio.TaskGroup() as running:
+            while True:
+                task = draw(rng.choice(TRAINING_ITEMS), rng)
+                for episode in (await self._forge.open_group(task.question)).episodes:
+                    running.create_task(self._train(episode, task))
+
+    async def _train(self, episode: AsyncEpisode, task: Task) -> None:
+        try:
+            attempt = await self._play(episode, task)
+        except APIError as error:
+            await episode.fail(error.message)
+        else:
+            self.episodes += 1
+            self.recent.append(task.solved(attempt.looked_up, attempt.answer))
+
+    async def _play(self, episode: AsyncEpisode, task: Task) -> Attempt:
+        client = self._openai.with_options(base_url=episode.base_url, api_key=episode.api_key)
+        attempt = await answer(client, task.question, task.stock)
+        await episode.finish(reward=task.reward(attempt.looked_up, attempt.answer))
+        return attempt
