@@ -3,11 +3,14 @@
 import json
 import shlex
 from dataclasses import dataclass
+from pathlib import Path
 
 from forgeway.errors import ForgewayError
 from forgeway.settings import Settings
 
 _LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the only values that --max-lora-rank takes
+_DRAFT_TOKENS = 3
+_EXTENSION = Path(__file__).resolve().with_name("vllm_extension")
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,11 @@ def vllm_command(settings: Settings, *, host: str, port: int) -> VllmCommand:
         environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
         arguments += ["--enable-lora", "--max-loras", "4"]
         arguments += ["--max-lora-rank", str(min(size for size in _LORA_RANKS if size >= rank))]
-    else:
+    if draft := settings.train.draft_model:
+        speculation = {"method": "draft_model", "model": draft, "num_speculative_tokens": _DRAFT_TOKENS}
+        environment["PYTHONPATH"] = str(_EXTENSION)
+        arguments += ["--speculative-config", json.dumps(speculation)]
+        arguments += ["--worker-extension-cls", "forgeway_vllm.Extension"]
+    if draft or not rank:
         environment["VLLM_SERVER_DEV_MODE"] = "1"  # the routes that swap weights
     return VllmCommand(environment, arguments)

@@ -1,5 +1,6 @@
 """`forgeway engine` as a process, and where it promises more than vLLM does."""
 
+import json
 import os
 import shlex
 import signal
@@ -7,6 +8,8 @@ import socket
 import subprocess
 import sys
 import time
+from itertools import pairwise
+from pathlib import Path
 
 import httpx
 import psutil
@@ -41,6 +44,15 @@ def test_full_weights_need_the_swap_routes_and_no_lora():
     command = vllm_command(Settings.model_validate({"train": {"lora_rank": 0}}), host="127.0.0.1", port=8000)
     assert command.environment == {"VLLM_SERVER_DEV_MODE": "1"}
     assert "--enable-lora" not in command.arguments
+
+
+def test_a_draft_brings_speculation_the_extension_and_the_swap_routes():
+    command = vllm_command(Settings.model_validate({"train": {"draft_model": "small"}}), host="127.0.0.1", port=8000)
+    flags = dict(pairwise(command.arguments))
+    module, _ = flags["--worker-extension-cls"].split(".")
+    assert json.loads(flags["--speculative-config"])["model"] == "small"
+    assert Path(command.environment["PYTHONPATH"], f"{module}.py").exists()
+    assert command.environment["VLLM_SERVER_DEV_MODE"] == "1"
 
 
 def test_a_rank_that_vllm_cannot_serve_is_refused():
