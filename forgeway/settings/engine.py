@@ -1,16 +1,70 @@
 """The `[engine]` table."""
 
-from pydantic import Field
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from pydantic import Field, SecretStr, field_validator
 
 from .section import Section
+
+
+def engine_address(url: str) -> str:
+    """A server's root, from its URL as people write it."""
+    try:
+        parts = urlsplit(url.strip())
+        plain = parts.port != 0 and parts.hostname and parts.scheme in ("http", "https")
+    except ValueError:
+        plain = False
+    if not plain or parts.query or parts.fragment or not url.isprintable() or " " in url.strip():
+        raise ValueError("write each engine as http://HOST:PORT")
+    if parts.username is not None:
+        raise ValueError("leave the password out of an engine's URL; set engine.api_key")
+    return url.strip().rstrip("/").removesuffix("/v1")
 
 
 class EngineSettings(Section):
     urls: list[str] = Field([])
     """The vLLM servers to sample from. Absent: the built-in engine."""
+    prefill_urls: list[str] = Field([])
+    """vLLM servers that only read long prompts and hand their KV to the others."""
+    urls_file: Path | None = None
+    """More servers, one a line, as `URL` or `prefill URL`. Edits take effect within a second, with no restart."""
+    api_key: SecretStr | None = None
+    """The servers' `--api-key`."""
     port: int = Field(8401, ge=1, le=65535)
     """The port of the built-in engine, which listens on loopback."""
+    wait_seconds: float = Field(60, gt=0, le=1e9)
+    """How long a call waits for an engine that is down before it gets 503. Waiting for a swap does not count."""
+    shared_cache: bool = False
+    """Whether the servers share one KV pool, so that routing may count on fetching a prefix from it."""
+    prefill_min_tokens: int = Field(1024, ge=0)
+    """A call goes through a prefill server if its own server lacks at least this much of its prompt."""
+    probe_tolerance: float = Field(0.2, gt=0)
+    """The largest mean gap between an engine's and the trainer's logprobs at which a version is served."""
+
+    @field_validator("urls", "prefill_urls")
+    @classmethod
+    def _are_servers(cls, urls: list[str]) -> list[str]:
+        for url in urls:
+            engine_address(url)
+        return urls
+
+    @field_validator("api_key", "urls_file", mode="before")
+    @classmethod
+    def _empty_is_absent(cls, value: object) -> object:
+        return value or None
+
+    @field_validator("api_key")
+    @classmethod
+    def _fits_a_header(cls, key: SecretStr | None) -> SecretStr | None:
+        if key and not (key.get_secret_value().isascii() and key.get_secret_value().isprintable()):
+            raise ValueError("use printable ASCII, with no line break")
+        return key
+
+    @property
+    def built_in(self) -> bool:
+        return not self.urls and self.urls_file is None
 
     @property
     def addresses(self) -> list[str]:
-        return [url.rstrip("/").removesuffix("/v1") for url in self.urls] or [f"http://127.0.0.1:{self.port}"]
+        return [f"http://127.0.0.1:{self.port}"] if self.built_in else [engine_address(url) for url in self.urls]

@@ -1,0 +1,125 @@
+"""HTTP to one engine. Whatever goes wrong is an `EngineError`."""
+
+import json
+from collections.abc import AsyncGenerator
+from typing import Any, TypeVar
+
+import httpx
+import msgspec
+from aiohttp import ClientConnectorError, ConnectionTimeoutError
+from httpx_aiohttp import AiohttpTransport
+
+from forgeway import jsontext
+from forgeway.settings import EngineSettings
+
+T = TypeVar("T")
+
+COMPLETIONS = "/v1/completions"
+SILENCE_SECONDS = 3600.0
+"""An unstreamed reply is silent until its end, so this is generous. Health checks find a dead engine much sooner."""
+
+
+class EngineError(Exception):
+    """`status` is None if the engine gave no whole answer. The text completes "engine URL …"."""
+
+    def __init__(self, text: str, status: int | None = None, said: str = "") -> None:
+        super().__init__(text)
+        self.status = status
+        self.said = said
+
+    @property
+    def unsent(self) -> bool:
+        """Whether the request never reached the engine."""
+        cause = self.__cause__
+        return cause is not None and isinstance(cause.__cause__, ClientConnectorError | ConnectionTimeoutError)
+
+
+def open_transport() -> httpx.AsyncBaseTransport:
+    # vLLM closes idle connections after 5 s; closing them first spares a call the race.
+    return AiohttpTransport(limits=httpx.Limits(max_connections=None, keepalive_expiry=4))
+
+
+class EngineClient:
+    """It calls the transport directly: httpx's client would add cookies and redirects, and their cost, to each call."""
+
+    def __init__(self, url: str, transport: httpx.AsyncBaseTransport, settings: EngineSettings) -> None:
+        self.url = url
+        self._transport = transport
+        self._completions = httpx.URL(url + COMPLETIONS)
+        self._headers = httpx.Headers({"content-type": "application/json"})
+        if settings.api_key:
+            self._headers["authorization"] = f"Bearer {settings.api_key.get_secret_value()}"
+
+    async def get(self, path: str, kind: type[T], *, seconds: float = 15) -> T:
+        return decode(await self.read("GET", path, seconds=seconds), kind)
+
+    async def optional(self, path: str, key: str) -> Any:
+        """One value from a route that an engine need not have."""
+        try:
+            return (await self.get(path, dict)).get(key)
+        except EngineError as error:
+            if error.status is None:
+                raise
+            return None
+
+    async def post(self, path: str, body: object = None, *, seconds: float = 600) -> bytes:
+        return await self.read("POST", path, body, seconds=seconds)
+
+    async def read(self, method: str, path: str, body: object = None, *, seconds: float = 15) -> bytes:
+        return b"".join([part async for part in self.stream(method, path, body, seconds=seconds)])
+
+    async def stream(self, method: str, path: str, body: object, *, seconds: float) -> AsyncGenerator[bytes, None]:
+        """Closing it early closes the connection, which is how a generation is aborted."""
+        request = httpx.Request(
+            method,
+            self._completions if path == COMPLETIONS else self.url + path,
+            headers=self._headers,
+            content=b"" if body is None else jsontext.dumps(body),
+            extensions={"timeout": {"connect": 10, "read": seconds}},
+        )
+        try:
+            response = await self._transport.handle_async_request(request)
+            assert isinstance(response.stream, httpx.AsyncByteStream)
+            try:
+                if response.status_code != 200:
+                    said = _message(b"".join([part async for part in response.stream]))
+                    raise EngineError(f"answers {response.status_code} to {path} ({said})", response.status_code, said)
+                async for part in response.stream:
+                    yield part
+            finally:
+                await response.stream.aclose()
+        except EngineError:
+            raise
+        except Exception as error:  # the transport passes some of aiohttp's own errors on
+            raise EngineError(f"does not answer ({_reason(error)})") from error
+
+
+def decode(raw: bytes, kind: type[T]) -> T:
+    try:
+        try:
+            return msgspec.json.decode(raw, type=kind)
+        except msgspec.DecodeError:
+            return msgspec.convert(json.loads(raw), kind)  # Python servers write NaN and -Infinity
+    except (ValueError, msgspec.MsgspecError) as error:
+        raise EngineError(f"does not answer as vLLM does ({error})", 502) from None
+
+
+def _message(raw: bytes) -> str:
+    said: Any = raw.decode(errors="replace")
+    try:
+        said = json.loads(said)
+        said = said.get("error") or said.get("detail") or said
+        said = said["message"]
+    except (ValueError, AttributeError, KeyError, TypeError):
+        pass
+    return " ".join(jsontext.storable(str(said))[:500].split())
+
+
+def _reason(error: BaseException) -> str:
+    if isinstance(error, httpx.TimeoutException | TimeoutError):
+        return "timed out"
+    while error.__cause__ is not None:
+        error = error.__cause__
+    if isinstance(error, ConnectionRefusedError):
+        return "connection refused"
+    return " ".join(str(error)[:200].split()) or type(error).__name__

@@ -1,0 +1,193 @@
+"""Asking an engine questions whose right answers are known. Flags can lie; behaviour cannot.
+
+A probe returns what is wrong and its fix, as words that complete "engine URL …", or None.
+"""
+
+import math
+import secrets
+import statistics
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from forgeway.types import Probe
+
+from ..text import Codec
+from .client import COMPLETIONS, EngineClient, EngineError, decode
+from .records import Logprobs
+from .wire import Reader
+
+PROMPT = "A list of words that have nothing in common: lantern, seven, quietly,"
+ASSUMED_LIMIT = 32768
+_CACHE_TOKENS = 300
+"""More than a block of any cache: vLLM's are up to 128 tokens, LMCache's 256."""
+_NOISE = 1e-3
+
+
+class Card(msgspec.Struct):
+    id: str
+    root: str | None = None
+    parent: str | None = None
+    max_model_len: int | None = None
+
+
+class _Cards(msgspec.Struct):
+    data: list[Card]
+
+
+@dataclass
+class Findings:
+    logprobs: Logprobs = "unknown"
+    faults: list[str] = field(default_factory=list)
+    """What is known to spoil training. No trained version is served by an engine that has one."""
+    doubts: list[str] = field(default_factory=list)
+
+
+async def read_models(client: EngineClient, model: str) -> tuple[Card, set[str]]:
+    """The base model, and the names of the adapters."""
+    await client.read("GET", "/health")
+    cards = (await client.get("/v1/models", _Cards)).data
+    bases = [card for card in cards if card.parent is None]
+    if not bases:
+        raise EngineError("lists no model", 502)
+    base = next((card for card in bases if model in (card.id, card.root)), bases[0])
+    return base, {card.id for card in cards if card is not base}
+
+
+def question(model: str, prompt: Sequence[int] | str, **values: Any) -> dict[str, Any]:
+    """A probe goes ahead of the calls, and shares no cache with them."""
+    plain = {"temperature": 1.0, "top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0, "max_tokens": 1}
+    ours = {"user": "forgeway-probe", "priority": -1, "cache_salt": secrets.token_hex(8), "return_token_ids": True}
+    return {"model": model, "prompt": prompt, "logprobs": 0, **plain, **ours, **values}
+
+
+async def ask(client: EngineClient, model: str, prompt: Sequence[int] | str, **values: Any) -> Any:
+    return decode(await client.post(COMPLETIONS, question(model, prompt, **values), seconds=120), dict)
+
+
+def dig(answer: Any, *path: str | int) -> Any:
+    try:
+        for key in path:
+            answer = answer[key]
+    except (LookupError, TypeError):
+        return None
+    return answer
+
+
+async def examine(client: EngineClient, base: Card, codec: Codec) -> Findings:
+    """The probes that every engine gets when it joins."""
+    found = Findings()
+    prompt = codec.encode_text(PROMPT)
+    try:
+        found.doubts += filter(None, [await check_capture(client, base.id, prompt)])
+        found.logprobs = await kind_of_logprobs(client, base.id, prompt)
+        if problem := LOGPROBS_PROBLEMS[found.logprobs]:
+            (found.doubts if found.logprobs == "unknown" else found.faults).append(problem)
+        # The built-in engine's cache is our own, and on a CPU this probe takes seconds.
+        if not str(await client.optional("/version", "version")).startswith("forgeway"):
+            isolated = await is_cache_isolated(client, base, prompt)
+            if problem := ISOLATION_PROBLEMS[isolated]:
+                (found.doubts if isolated is None else found.faults).append(problem)
+    except EngineError as error:
+        found.doubts.append(f"could not be probed: it {error}; run `forgeway doctor`")
+    return found
+
+
+async def check_capture(client: EngineClient, model: str, prompt: list[int]) -> str | None:
+    """Streamed, since that is where ids get lost."""
+    body = question(model, prompt, max_tokens=3, stream=True, stream_options={"include_usage": True})
+    reader = Reader(len(prompt), lambda _: [])
+    reader.feed(await client.post(COMPLETIONS, body, seconds=120))
+    reply = reader.end()
+    if reply.suspect or not reply.ids or not math.isfinite(sum(reply.logprobs)):
+        return "does not return an id and a logprob for each token that it counts; use vLLM 0.32 or later"
+    return None
+
+
+_PROCESSED = "start it with --logprobs-mode processed_logprobs"
+LOGPROBS_PROBLEMS: dict[Logprobs, str | None] = {
+    "processed": None,
+    "raw": f"returns raw logprobs, which ignore the temperature; {_PROCESSED}",
+    "logits": f"returns logits in place of logprobs; {_PROCESSED}",
+    "unknown": f"does not show whether its logprobs follow the temperature; {_PROCESSED} and --max-logprobs 20",
+}
+
+
+async def kind_of_logprobs(client: EngineClient, model: str, prompt: list[int]) -> Logprobs:
+    """At half the temperature, the likeliest tokens' logprobs lie twice as far apart."""
+    spreads = []
+    for temperature in (1.0, 0.5):
+        answer = await ask(client, model, prompt, temperature=temperature, logprobs=5, return_tokens_as_token_ids=True)
+        top = dig(answer, "choices", 0, "logprobs", "top_logprobs", 0)
+        values = top.values() if isinstance(top, dict) else ()
+        best = sorted((value for value in values if isinstance(value, float)), reverse=True)[:5]
+        if len(best) < 2 or best[0] - best[-1] < _NOISE:
+            return "unknown"
+        if best[0] > _NOISE:
+            return "logits"
+        spreads.append(best[0] - best[-1])
+    ratio = spreads[1] / spreads[0]
+    return "processed" if 1.5 < ratio < 2.5 else "raw" if 0.75 < ratio < 1.25 else "unknown"
+
+
+ISOLATION_PROBLEMS: dict[bool | None, str | None] = {
+    True: None,
+    False: "reuses cached KV across cache salts, so one version would read another's; "
+    "use a KV connector that keys on vLLM's block hashes, such as MooncakeStoreConnector, or none",
+    None: "does not report cached tokens, so its cache cannot be shown to keep versions apart; "
+    "start it with --enable-prompt-tokens-details",
+}
+
+
+def unseen_prompt(base: Card, words: Sequence[int]) -> list[int]:
+    length = min(_CACHE_TOKENS, (base.max_model_len or ASSUMED_LIMIT) - 2)
+    return [secrets.choice(words) for _ in range(length)]
+
+
+async def cached_tokens(client: EngineClient, model: str, prompt: list[int], salt: str) -> int | None:
+    cached = dig(await ask(client, model, prompt, cache_salt=salt), "usage", "prompt_tokens_details", "cached_tokens")
+    return cached if isinstance(cached, int) else None
+
+
+async def is_cache_isolated(client: EngineClient, base: Card, words: Sequence[int]) -> bool | None:
+    """Each version has a salt of its own, so a cache that honours salts keeps versions apart."""
+    prompt, salt = unseen_prompt(base, words), secrets.token_hex(8)
+    cold = await cached_tokens(client, base.id, prompt, salt)
+    # Connectors store in the background; the repeat gives them time to.
+    warm = await cached_tokens(client, base.id, prompt, salt)
+    other = await cached_tokens(client, base.id, prompt, secrets.token_hex(8))
+    return None if cold or warm is None else not other
+
+
+async def score(client: EngineClient, model: str, ids: list[int]) -> list[float]:
+    """The logprob of each of `ids[1:]`."""
+    entries = dig(await ask(client, model, ids, prompt_logprobs=0), "choices", 0, "prompt_logprobs")
+    logprobs = [dig(entries, at, str(ids[at]), "logprob") for at in range(1, len(ids))]
+    if not all(isinstance(logprob, int | float) for logprob in logprobs):
+        raise EngineError("returns no prompt_logprobs", 502)
+    return logprobs
+
+
+def gap(ours: Sequence[float], theirs: Sequence[float]) -> float:
+    return statistics.fmean(abs(a - b) for a, b in zip(ours, theirs, strict=True))
+
+
+def judge(
+    logprobs: Sequence[float], probe: Probe, *, tolerance: float, earlier: Iterable[Probe | None] = ()
+) -> str | None:
+    """Rounding noise is as far from any nearby weights as from the right ones, so being much nearer to others is not."""
+    off = gap(logprobs, probe.logprobs)
+    rivals = [probe.base_logprobs, *(other.logprobs for other in earlier if other and other.ids == probe.ids)]
+    if off > _NOISE and min(gap(logprobs, rival) for rival in rivals) < off / 3:
+        return (
+            f"took the weights, but its logprobs did not change with them (they are {off:.2g} from the trainer's); "
+            "check that it supports this model's layers, and run `forgeway doctor`"
+        )
+    if not off <= tolerance:
+        return (
+            f"has logprobs that are {off:.2g} from the trainer's on average; check that both run the same model "
+            f"and that the checkpoint is whole, or for a quantised engine raise engine.probe_tolerance ({tolerance:g})"
+        )
+    return None

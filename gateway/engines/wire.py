@@ -1,0 +1,145 @@
+"""vLLM's completions, in and out. The ids are the reply; its text is read only where ids are missing."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from .client import EngineError, decode
+from .records import Served
+
+
+class Generation(msgspec.Struct, kw_only=True):
+    prompt_ids: list[int]
+    sampling: dict[str, Any]
+    """Under vLLM's own names, with every value given."""
+    stream: bool
+    episode_id: str
+    group_id: str | None
+    position: int | None
+    """The group's place in the window. Lower goes first."""
+    shared_tokens: int
+    """How much of the prompt an earlier call of the episode already had."""
+
+
+class Chunk(msgspec.Struct):
+    ids: list[int]
+    logprobs: list[float]
+    """One for each id; NaN where the engine gave none."""
+    finish_reason: str | None
+    """`stop` or `length` on the last chunk."""
+    cached_tokens: int = 0
+    suspect: bool = False
+    """The ids, logprobs and usage disagreed, or the logprobs are not those of the sampled distribution."""
+
+
+class _Logprobs(msgspec.Struct):
+    token_logprobs: list[float | None] | None = None
+
+
+class _Choice(msgspec.Struct):
+    text: str | None = None
+    token_ids: list[int] | None = None
+    logprobs: _Logprobs | None = None
+    finish_reason: str | None = None
+
+
+class _Details(msgspec.Struct):
+    cached_tokens: int | None = None
+
+
+class _Usage(msgspec.Struct):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    prompt_tokens_details: _Details | None = None
+
+
+class Answer(msgspec.Struct):
+    """A whole reply, or one event of a stream."""
+
+    choices: list[_Choice] = []
+    usage: _Usage | None = None
+    error: Any = None
+    kv_transfer_params: dict[str, Any] | None = None
+
+
+def request_body(generation: Generation, served: Served) -> dict[str, Any]:
+    body = generation.sampling | {
+        "model": served.model,
+        "prompt": generation.prompt_ids,
+        "cache_salt": served.salt,
+        "priority": (generation.position or 0) % 2**31,
+        "logprobs": 0,
+        "return_token_ids": True,
+        "stream": generation.stream,
+    }
+    if generation.stream:
+        body["stream_options"] = {"include_usage": True}
+    return body
+
+
+class Reader:
+    """One reply's bytes to chunks. The last token is kept for the last chunk, since usage follows it."""
+
+    def __init__(self, prompt_tokens: int, encode: Callable[[str], list[int]], *, suspect: bool = False) -> None:
+        self._prompt_tokens = prompt_tokens
+        self._encode = encode
+        self._suspect = suspect
+        self._unread: list[bytes] = []
+        self._ids: list[int] = []
+        self._logprobs: list[float] = []
+        self._finish_reason: str | None = None
+        self._cached = 0
+        self.tokens = 0
+
+    def feed(self, part: bytes) -> Chunk | None:
+        """Some bytes of a stream. Events that arrive together make one chunk."""
+        self._unread.append(part)
+        if b"\n" not in part:
+            return None
+        *lines, rest = b"".join(self._unread).split(b"\n")
+        self._unread = [rest] if rest else []
+        for line in lines:
+            if line.startswith(b"data:") and not line[5:].lstrip().startswith(b"[DONE]"):
+                self.read(line[5:])
+        if not self._ids or self._finish_reason:
+            return None
+        chunk = Chunk(self._ids, self._logprobs, None, 0, self._suspect)
+        self._ids, self._logprobs = [], []
+        return chunk
+
+    def read(self, raw: bytes) -> None:
+        answer = decode(raw, Answer)
+        if answer.error:
+            error = answer.error if isinstance(answer.error, dict) else {"message": answer.error}
+            said = str(error.get("message"))[:500]
+            raise EngineError(f"failed while generating ({said})", 400 if error.get("code") == 400 else 500, said)
+        for choice in answer.choices[:1]:
+            self._add(choice)
+        if usage := answer.usage:
+            self._suspect |= usage.completion_tokens not in (None, self.tokens)
+            self._suspect |= usage.prompt_tokens not in (None, self._prompt_tokens)
+            self._cached = (usage.prompt_tokens_details and usage.prompt_tokens_details.cached_tokens) or 0
+
+    def end(self) -> Chunk:
+        if self._finish_reason is None:
+            raise EngineError("ended a reply early", 502)
+        return Chunk(self._ids, self._logprobs, self._finish_reason, self._cached, self._suspect)
+
+    def _add(self, choice: _Choice) -> None:
+        if choice.finish_reason == "abort":
+            raise EngineError("aborted a generation", 503)
+        if choice.finish_reason == "error":
+            raise EngineError("failed while generating", 500)
+        ids = choice.token_ids or []
+        logprobs = (choice.logprobs and choice.logprobs.token_logprobs) or []
+        if choice.token_ids is None and choice.text:
+            ids, self._suspect = self._encode(choice.text), True
+        if len(logprobs) != len(ids):
+            logprobs, self._suspect = [None] * len(ids), True
+        self._ids += ids
+        self._logprobs += [math.nan if logprob is None else logprob for logprob in logprobs]
+        self.tokens += len(ids)
+        if choice.finish_reason:
+            self._finish_reason = "stop" if choice.finish_reason == "stop" else "length"
