@@ -124,7 +124,7 @@ async def _find(tx: Transaction, request: GroupRequest, key: str) -> str | None:
 async def _pin(tx: Transaction, version: int | None) -> int:
     if version is None:
         return int(await tx.value("SELECT version FROM _versions WHERE state = 'live'"))
-    if not await tx.value("SELECT version = 0 OR path IS NOT NULL FROM _versions WHERE version = :v", v=version):
+    if not await tx.value("SELECT probe IS NULL OR path IS NOT NULL FROM _versions WHERE version = :v", v=version):
         raise NotFound(f'version {version} does not exist or was pruned; see `forgeway sql "TABLE versions"`')
     return version
 

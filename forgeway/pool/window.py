@@ -18,7 +18,7 @@ from .database import Database, Transaction, patiently
 from .groups import drop_group, load_group
 from .queue import count_unpublished, read_queue
 from .seat import hold_seat
-from .versions import newest_version
+from .versions import from_abandoned, newest_version
 
 log = logging.getLogger(__name__)
 
@@ -83,6 +83,8 @@ class Window:
                     await drop_group(tx, group.id, "failed_step")
                 elif group.gathered and await _lag(tx, group.id) > self._settings.window.max_lag:
                     await drop_group(tx, group.id, "stale")
+                elif await from_abandoned(tx, group.id):
+                    await drop_group(tx, group.id, "abandoned")
                 elif group.attempts >= ATTEMPTS and claimed:
                     break
                 else:
