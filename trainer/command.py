@@ -2,11 +2,13 @@
 
 import os
 import signal
-from typing import Annotated
+from functools import partial
+from typing import Annotated, Literal
 
 import typer
 
 from forgeway.commands import options
+from forgeway.errors import ForgewayError
 from forgeway.settings import load_settings
 
 
@@ -27,3 +29,36 @@ def trainer(
     from .process import run_process
 
     run_process(settings, train, status_if_stopped=0)
+
+
+def sft(
+    min_reward: Annotated[float, typer.Option(help="Episodes with a lower reward are left out.")] = 1.0,
+    source: Annotated[Literal["all", "imported", "pooled"], typer.Option(help="Which episodes to use.")] = "all",
+    domain: Annotated[list[str] | None, typer.Option(help="Only this domain; may be repeated.")] = None,
+    held_out: Annotated[float, typer.Option(help="The fraction of tasks to measure the loss on, untrained.")] = 0.1,
+    epochs: Annotated[int, typer.Option(min=1, max=1000, help="Passes over the episodes.")] = 1,
+    episodes_per_step: Annotated[int, typer.Option(min=1, help="Episodes in each update.")] = 8,
+    learning_rate: Annotated[float | None, typer.Option(help="In place of train.learning_rate.")] = None,
+    config: options.Config = None,
+    model: options.Model = None,
+    experiment: options.Experiment = None,
+    home: options.Home = None,
+    database_url: options.DatabaseUrl = None,
+) -> None:
+    """Fine-tune the newest version on the pool's best episodes, and commit the result as the next version."""
+    flags = {"model": model, "experiment": experiment, "home": home, "database_url": database_url}
+    settings = load_settings(config, flags | {"train.learning_rate": learning_rate})
+    if not 0 <= held_out < 1:
+        raise ForgewayError("--held-out is a fraction of the tasks: at least 0 and below 1, as in 0.1")
+    from .process import run_process
+    from .sft import Recipe, fine_tune
+
+    recipe = Recipe(
+        min_reward=min_reward,
+        imported=None if source == "all" else source == "imported",
+        domains=domain or (),
+        held_out=held_out,
+        epochs=epochs,
+        episodes_per_step=episodes_per_step,
+    )
+    run_process(settings, partial(fine_tune, recipe), status_if_stopped=130)

@@ -12,6 +12,7 @@ from forgeway.errors import ForgewayError
 
 CHECKSUMS = "SHA256SUMS"
 STATE = "state"
+DRAFT = "draft"
 
 
 def new_folder(root: Path, label: str, token: str) -> Path:

@@ -13,20 +13,21 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
 
 from forgeway.errors import ForgewayError
 from forgeway.settings import Settings
 from forgeway.types import Probe
 
 from . import folders
+from .draft import Draft, score_with_top
 from .lesson import Lesson, StepFailed
 from .memory import Budget, Plan, is_out_of_memory
 from .network import Network
-from .optimizer import Optimizer, Snapshot, read_weights
+from .optimizer import Optimizer
 from .pretrained import load_tokenizer
 from .ranks import Ranks
 from .tree import Forest
+from .writing import Copy, write_version
 
 log = logging.getLogger(__name__)
 
@@ -37,11 +38,12 @@ class Learner:
     network: Network
     optimizer: Optimizer
     budget: Budget
+    draft: Draft | None
 
     def __init__(self, settings: Settings, ranks: Ranks) -> None:
         self._settings = settings
         self._ranks = ranks
-        self._snapshot: Snapshot | None = None
+        self._copies: list[Copy] = []
         self._grad_norm = math.nan
         # Deleting it makes the trainer estimate again.
         self._budget_file = settings.weights_dir / f"token-budget-of-{ranks.size}-ranks"
@@ -58,15 +60,20 @@ class Learner:
                     f"the checkpoint {path} does not fit the model {self._settings.model!r} ({error}); put back the "
                     "model that it was trained on, or set `experiment` to a new name"
                 ) from None
+        if self._settings.train.draft_model:
+            self._restore_draft(self._settings.train.draft_model, path)
+
+    def context_length(self) -> float:
+        return self.network.context_length
 
     def gradient(self, lesson: Lesson) -> dict[str, float]:
         """Replace the gradient by this lesson's, and return the step's metrics."""
         started = time.monotonic()
         plan, metrics = self._run(lesson, backward=True)
         self._grad_norm = self.optimizer.grad_norm()
-        if not all(map(math.isfinite, (self._grad_norm, *metrics.values()))):
+        if not math.isfinite(self._grad_norm + metrics["loss"]):
             raise StepFailed("its loss or gradient is not finite")
-        return metrics | {
+        return {name: value for name, value in metrics.items() if math.isfinite(value)} | {
             "grad_norm": self._grad_norm,
             "truncated_fraction": lesson.truncated_fraction,
             "tokens": plan.tokens,
@@ -84,6 +91,8 @@ class Learner:
         assert math.isfinite(self._grad_norm)
         self.optimizer.step(learning_rate, self._grad_norm)
         self._grad_norm = math.nan
+        if self.draft:
+            self.draft.update()
 
     def forget_moments(self) -> None:
         self.optimizer.forget()
@@ -91,7 +100,10 @@ class Learner:
     def snapshot(self) -> Probe:
         """Copy what `write` will write."""
         logprobs = self._probe()
-        self._snapshot = self.optimizer.snapshot()
+        self._copies.clear()
+        self._copies.append(Copy("", self.optimizer.snapshot(), self.network.files))
+        if self.draft:
+            self._copies.append(Copy(folders.DRAFT, self.draft.optimizer.snapshot(), self.draft.network.files))
         if not all(self._ranks.compute.gather(all(map(math.isfinite, logprobs)))):
             raise ForgewayError(
                 "an update left weights whose logprobs are not finite, so it was not saved; lower the learning rate"
@@ -100,29 +112,11 @@ class Learner:
 
     def write(self, folder: Path) -> str | None:
         """Write the snapshot as a version's folder, or say why it cannot be written now."""
-        assert self._snapshot is not None
-        outcome: tuple[Path, str] | str
-        try:
-            folders.make_root(folder.parent)
-            shard = self._snapshot.write(folder / folders.STATE, self._ranks)
-            outcome = shard, folders.sync(shard)
-        except (OSError, SafetensorError) as error:
-            outcome = str(error)
-        outcomes = self._ranks.disk.gather(outcome)
-        shards = dict(outcome for outcome in outcomes if not isinstance(outcome, str))
-        if self._ranks.rank or len(shards) < len(outcomes):
-            return next((outcome for outcome in outcomes if isinstance(outcome, str)), None)
-        if not all(shard.exists() for shard in shards):
-            raise ForgewayError(f"the nodes do not share {folder.parent}; mount one folder there on all of them")
-        try:
-            self.network.files.write(folder, read_weights(folder / folders.STATE))
-            folders.seal(folder, shards)
-        except (OSError, SafetensorError) as error:
-            return str(error)
-        return None
+        return write_version(folder, self._copies, self._ranks)
 
     def _build(self) -> None:
         settings, train = self._settings, self._settings.train
+        self.draft = None
         if hasattr(self, "network"):
             del self.network, self.optimizer
             gc.collect()
@@ -141,6 +135,12 @@ class Learner:
             budget = replace(budget, tokens=min(budget.tokens, int(self._budget_file.read_text())))
         self.budget = self._ranks.compute.broadcast(budget)
         log.info("the activations of about %s tokens fit on %s", f"{self.budget.tokens:,}", self._ranks.device)
+
+    def _restore_draft(self, source: str, path: str | None) -> None:
+        self.draft = None
+        self.draft = Draft(source, self.network, self._settings.train, self._ranks)
+        if path and not self.draft.read(Path(path, folders.STATE, folders.DRAFT)):
+            log.info("the draft starts from %s, as this version has none of that shape", source)
 
     def _probe(self) -> list[float]:
         forest = Forest.from_pairs([(self._probe_ids[:1], self._probe_ids[1:])])
@@ -170,17 +170,28 @@ class Learner:
         return plan, dict(metrics)
 
     def _run_parts(self, lesson: Lesson, plan: Plan, *, backward: bool) -> list[dict[str, float]]:
-        self.optimizer.zero_grad()
+        self._zero_grad()
         self.network.recompute_activations(plan.recompute)
-        shares = []
+        draft = self.draft if backward and self.draft and self.draft.takes(lesson.forest) else None
+        scorer, shares = self.network.scorer, []
         for part in plan.parts[self._ranks.rank]:
             with self.network.precision():
-                scores = self.network.scorer.score(part)
+                scores, top = score_with_top(scorer, part) if draft else (scorer.score(part), None)
             loss, share = lesson.loss(part, scores, self._settings.train.max_is_weight)
             if backward:
                 (loss * self._ranks.size).backward()  # FSDP averages over ranks
             shares.append(share)
+            if draft and top:
+                draft.network.recompute_activations(plan.recompute)
+                loss, share = draft.loss(part, top, sum(lesson.forest.lengths))
+                (loss * self._ranks.size).backward()
+                shares.append(share)
         return shares
+
+    def _zero_grad(self) -> None:
+        self.optimizer.zero_grad()
+        if self.draft:
+            self.draft.optimizer.zero_grad()
 
     def _after_running_out(self, lowered: Budget | None, lesson: Lesson) -> Budget:
         too_long = f"its longest call, of {lesson.forest.longest + 1:,} tokens, does not fit in memory"
@@ -194,7 +205,7 @@ class Learner:
                 f"rank {self._ranks.rank} ran out of memory on a batch ({cause}); "
                 "start the trainer again, as torchrun's --max-restarts does"
             )
-        self.optimizer.zero_grad()
+        self._zero_grad()
         gc.collect()
         torch.cuda.empty_cache()
         if lowered is None:

@@ -128,6 +128,7 @@ class _Loop:
             return False
         self._has_committed = True
         log.info("step %s: %s", batch.step, _summary(committed))
+        await self._store.prune()
         return True
 
     async def _release(self, batch: Batch, *, failed: bool = False) -> None:

@@ -3,6 +3,7 @@
 Trained weights are always FP32. In bfloat16 the layers compute in it, and frozen weights are stored in it.
 """
 
+import math
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -32,6 +33,7 @@ class Network:
         self._ranks = ranks
         decoder = load_decoder(source, self.dtype)
         self.config = decoder.config.get_text_config()
+        self.context_length: float = getattr(self.config, "max_position_embeddings", None) or math.inf
         self._layers = _outermost_layers(decoder)
         if decoder.supports_gradient_checkpointing:
             decoder.activation_checkpointing_enable()

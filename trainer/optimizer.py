@@ -92,19 +92,23 @@ class Optimizer:
         return Snapshot({key: rows.to("cpu", copy=True) for key, rows in self._state().items()}, self._updates)
 
     def read(self, folder: Path) -> None:
-        """Raises `ValueError` if the files are of another shape of model."""
+        """Raises `ValueError`, and changes nothing, if the files are of another shape of model."""
         state = self._state()
         with _opened(folder) as files:
+            if not files:
+                raise ValueError("it has no optimizer")
             if odd := set(files[0].keys()) ^ set(state):
                 raise ValueError(f"only one of them has {min(odd)}")
+            shapes = {name: list(weight.shape) or [1] for name, weight in self._parameters.items()}
+            for name, shape in shapes.items():
+                pieces = [file.get_slice(f"weight:{name}").get_shape() for file in files]
+                if [sum(piece[0] for piece in pieces), *pieces[0][1:]] != shape:
+                    raise ValueError(f"{name} has another shape")
             self._updates = int(files[0].metadata()["updates"])
             for key, rows in state.items():
-                total = len(self._parameters[key.partition(":")[2]])
+                total = shapes[key.partition(":")[2]][0]
                 start = self._ranks.rank * math.ceil(total / self._ranks.size)  # as FSDP divides rows
-                found = _rows(files, key, start, start + len(rows))
-                if found.shape != rows.shape:
-                    raise ValueError(f"{key} has another shape")
-                rows.copy_(found)
+                rows.copy_(_rows(files, key, start, start + len(rows)))
 
     def _state(self) -> dict[str, Tensor]:
         weights = {name: _local(weight) for name, weight in self._parameters.items()}

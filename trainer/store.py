@@ -3,11 +3,13 @@
 import asyncio
 import logging
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from forgeway.errors import ForgewayError
 from forgeway.pool import Pool, Weights, patiently
-from forgeway.pool.checkpoints import committed_paths, experiment_token
+from forgeway.pool.checkpoints import ancestors, committed_paths, experiment_token
+from forgeway.pool.versions import is_pruned
 from forgeway.types import Probe, Version
 
 from . import folders
@@ -56,10 +58,8 @@ class Store:
         self._progress.doing = f"loading version {version.version}"
         log.info("loading version %s of %s", version.version, self._pool.settings.model)
         if version.path and (damage := await asyncio.to_thread(folders.damage, Path(version.path))):
-            raise ForgewayError(
-                f"version {version.version} in {version.path} is damaged: {damage}; restore the folder, "
-                "or go on from an earlier version with `forgeway rollback N`"
-            )
+            await self._fall_back(version, damage)
+            return False
         await self._team.compute(Learner.restore, version.path)
         self._held = [version.path]
         return True
@@ -75,12 +75,40 @@ class Store:
                 return Weights(path=folder, lora_rank=self._pool.settings.train.lora_rank, probe=probe)
             if not self._progress.problem:
                 self._progress.problem = (
-                    f"the trainer cannot write to {self._root} ({reason}); make room there, or make it writable, "
-                    "and it goes on by itself"
+                    f"the trainer cannot write to {self._root} ({reason}); make room there, and it goes on by itself; "
+                    "train.keep_versions limits the room that it takes"
                 )
                 log.error("%s", self._progress.problem)
             await self.discard(folder)
+            await self.prune()
             await asyncio.sleep(RETRY_SECONDS)
 
     async def discard(self, folder: Path) -> None:
         await asyncio.to_thread(folders.remove, folder)
+
+    async def prune(self) -> None:
+        """Rows first: a folder that outlives its row is removed at the next start."""
+        train = self._pool.settings.train
+        if keep := train.keep_versions:
+            for path in await patiently(lambda: self._pool.versions.prune(keep, train.keep_every)):
+                await self.discard(Path(path))
+
+    async def _fall_back(self, version: Version, damage: str) -> None:
+        """Roll back to the nearest ancestor that is whole."""
+        problem = f"the checkpoint of version {version.version} in {version.path} is damaged: {damage}"
+        # With every folder gone, the likely cause is a volume that is not mounted, and starting over would be wrong.
+        base_will_do = Path(str(version.path)).is_dir()
+        for ancestor in await patiently(lambda: ancestors(self._pool.database, version.version)):
+            if ancestor.path:
+                whole = not await asyncio.to_thread(folders.damage, Path(ancestor.path))
+            else:
+                base_will_do &= not is_pruned(ancestor)
+                whole = base_will_do
+            if whole:
+                log.error("%s; going on from version %s", problem, ancestor.version)
+                await patiently(partial(self._pool.versions.rollback, ancestor.version, problem=problem))
+                return
+        raise ForgewayError(
+            f"{problem}, and no earlier checkpoint is whole. Mount or restore that folder, "
+            "or start again from the base model with `forgeway rollback 0`"
+        )

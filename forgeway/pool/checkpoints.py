@@ -36,7 +36,15 @@ async def committed_paths(database: Database) -> list[str]:
         return [path for (path,) in await tx.all("SELECT DISTINCT path FROM _versions WHERE path IS NOT NULL")]
 
 
-async def parent_of(database: Database, version: int) -> Version | None:
+async def ancestors(database: Database, version: int) -> list[Version]:
+    """The versions that it was trained from, nearest first."""
     async with database.transaction() as tx:
-        parent = await tx.value("SELECT parent FROM _versions WHERE version = :version", version=version)
-    return None if parent is None else await Versions(database).get(parent)
+        line = await tx.all(
+            """WITH RECURSIVE line AS (
+                   SELECT parent FROM _versions WHERE version = :version
+                   UNION ALL SELECT v.parent FROM line JOIN _versions v ON v.version = line.parent
+               )
+               SELECT parent FROM line WHERE parent IS NOT NULL ORDER BY parent DESC""",
+            version=version,
+        )
+    return [found for (number,) in line if (found := await Versions(database).get(number))]

@@ -28,3 +28,11 @@ class TrainSettings(Section):
     """What the layers compute in; `auto` is bfloat16 on a GPU and float32 on a CPU. Logits are always float32."""
     token_budget: int | None = Field(None, ge=1)
     """The most tokens in one forward, where the trainer's own estimate is too high. A longer call goes alone."""
+    keep_versions: int | None = Field(None, ge=1)
+    """How many of the newest versions keep their folders; so do those that are in use. Absent: all of them."""
+    keep_every: int | None = Field(None, ge=1)
+    """With `keep_versions`: the version of each step that is a multiple of this is kept too."""
+    draft_model: str | None = Field(None, min_length=1)
+    """A small model with the same vocabulary, trained along with the policy as vLLM's speculative draft."""
+    draft_learning_rate: float = Field(5e-5, gt=0)
+    """AdamW's learning rate for the draft, whose full weights are trained."""

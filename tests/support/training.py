@@ -74,6 +74,14 @@ def random_group(seed, *, episodes=3, turns=2):
     return Group(id=f"group-{seed}", task=f"task-{seed}", episodes=made)
 
 
+def with_prompts(episode):
+    held = []
+    for call in episode.calls:
+        prompt = held[: call.base_tokens] + call.new_ids
+        held = prompt + call.completion_ids
+        yield prompt, call
+
+
 async def add_group(pool, group):
     """Admit the group, store its calls and score its episodes, as a gateway would. Returns its id in the pool."""
     group_id = await pool.admission.admit(GroupRequest(task=group.task, size=len(group.episodes)))
@@ -119,8 +127,8 @@ async def publish(pool):
     while True:
         async with pool.database.transaction() as tx:
             await tx.run("SELECT FROM _experiment FOR UPDATE")
-            if newest := await tx.value("SELECT max(version) FROM _versions WHERE state = 'pending'"):
-                await tx.run("UPDATE _versions SET state = 'retired' WHERE state IN ('live', 'pending')")
+            if newest := await tx.value("SELECT max(version) FROM _versions WHERE state IN ('pending', 'promoted')"):
+                await tx.run("UPDATE _versions SET state = 'retired' WHERE state IN ('live', 'pending', 'promoted')")
                 await tx.run("UPDATE _versions SET state = 'live' WHERE version = :newest", newest=newest)
         await asyncio.sleep(0.03)
 

@@ -1,21 +1,12 @@
 import asyncio
 import secrets
-import tempfile
 from contextlib import AsyncExitStack
-from pathlib import Path
 
 import pytest
 
 from forgeway.pool import open_pool
-from forgeway.pool.embedded import EmbeddedPostgres
 from forgeway.settings import Settings
 from tests.support.training import publish, save_byte_model
-
-
-@pytest.fixture(scope="session")
-def database_url():
-    with tempfile.TemporaryDirectory() as home, EmbeddedPostgres(Path(home)) as postgres:
-        yield postgres.url
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,237 @@
+import asyncio
+import errno
+import shutil
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+
+from forgeway.errors import ForgewayError
+from forgeway.pool import GroupRequest, Unavailable
+from forgeway.pool.steps import Steps
+from forgeway.trainer import folders, loop, store
+from forgeway.trainer.learner import Learner
+from tests.support.training import add_group, publish, random_group, rows, run_trainer, saved_weights, until
+
+ALL_LIVE = "NOT EXISTS (SELECT FROM versions WHERE state = 'pending')"
+
+
+@pytest.fixture
+def filled(new_pool):
+    async def fill(seeds, **options):
+        pool = await new_pool(groups_per_step=1, **options)
+        for seed in seeds:
+            await add_group(pool, random_group(seed))
+        return pool
+
+    return fill
+
+
+@pytest.fixture
+def undisturbed(filled):
+    """The weights after these groups, a step each."""
+
+    async def train(seeds):
+        pool = await filled(seeds)
+        await run_trainer(pool.settings, max_steps=len(seeds))
+        return await newest_weights(pool)
+
+    return train
+
+
+async def newest_weights(pool):
+    return saved_weights((await pool.versions.newest()).path)
+
+
+async def assert_only_committed_folders(pool):
+    paths = await rows(pool, "SELECT DISTINCT path FROM versions WHERE path IS NOT NULL")
+    assert sorted(pool.settings.weights_dir.iterdir()) == sorted(Path(path) for (path,) in paths)
+
+
+class Died(Exception):
+    pass
+
+
+def before_call(monkeypatch, owner, name, number, act):
+    """Runs `act` before the function's call of that number."""
+    original, calls = getattr(owner, name), []
+
+    def wrapped(*args, **kwargs):
+        calls.append(1)
+        if len(calls) == number:
+            act()
+        return original(*args, **kwargs)
+
+    monkeypatch.setattr(owner, name, wrapped)
+
+
+def die():
+    raise Died
+
+
+async def test_a_trainer_that_dies_at_any_point_reaches_the_same_weights(filled, undisturbed, monkeypatch):
+    points = [(Learner, "gradient"), (Learner, "snapshot"), (folders, "seal"), (Steps, "commit"), (loop, "_summary")]
+    seeds = range(len(points) + 2)
+    pool = await filled(seeds)
+    for owner, name in points:
+        with monkeypatch.context() as patch, pytest.raises(Died):
+            before_call(patch, owner, name, 2, die)
+            await run_trainer(pool.settings)
+    await run_trainer(pool.settings, max_steps=len(seeds))
+    assert torch.equal(await newest_weights(pool), await undisturbed(seeds))
+    assert await rows(pool, "SELECT step - 1 FROM groups ORDER BY position") == [(seed,) for seed in seeds]
+    await assert_only_committed_folders(pool)
+
+
+async def test_at_max_steps_already_it_ends_without_loading_the_model(filled, monkeypatch):
+    pool = await filled([0])
+    before_call(monkeypatch, Learner, "restore", 1, die)
+    await run_trainer(pool.settings, max_steps=0)
+    assert await rows(pool, "SELECT state FROM groups") == [("finished",)]
+
+
+async def test_folders_that_are_not_this_experiments_are_left_alone(filled):
+    pool = await filled([0])
+    others = [pool.settings.weights_dir / name for name in ("step-000001-0badc0de-12345678", "mine")]
+    for folder in others:
+        folder.mkdir(parents=True)
+    await run_trainer(pool.settings, max_steps=1)
+    assert all(folder.exists() for folder in others)
+
+
+async def test_another_lora_rank_is_refused(filled):
+    pool = await filled([0])
+    await run_trainer(pool.settings, max_steps=1)
+    with pytest.raises(ForgewayError, match="lora_rank 4, not 8"):
+        await run_trainer(pool.settings, lora_rank=8)
+
+
+async def test_a_commit_whose_answer_is_lost_counts_once(filled, undisturbed, monkeypatch):
+    commit, answers = Steps.commit, []
+
+    async def lose_the_first(*args, **kwargs):
+        answers.append(await commit(*args, **kwargs))
+        if len(answers) == 1:
+            raise Unavailable("lost")
+        return answers[-1]
+
+    pool = await filled([0, 1])
+    monkeypatch.setattr(Steps, "commit", lose_the_first)
+    await run_trainer(pool.settings, max_steps=2)
+    assert torch.equal(await newest_weights(pool), await undisturbed([0, 1]))
+
+
+async def test_a_rollback_during_a_step_withdraws_it_and_the_batch_starts_from_the_old_weights(
+    filled, undisturbed, monkeypatch
+):
+    pool, events = await filled([0, 1, 2]), asyncio.get_running_loop()
+
+    def roll_back():
+        asyncio.run_coroutine_threadsafe(pool.versions.rollback(1), events).result()
+
+    before_call(monkeypatch, Learner, "update", 3, roll_back)
+    await run_trainer(pool.settings, max_steps=3)
+    assert torch.equal(await newest_weights(pool), await undisturbed([0, 2]))
+    await assert_only_committed_folders(pool)
+
+
+def flip_a_bit(folder):
+    path = folder / "state" / "rank-00000.safetensors"
+    data = path.read_bytes()
+    path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+
+
+@pytest.mark.parametrize("harm", [flip_a_bit, shutil.rmtree], ids=["bit", "missing"])
+async def test_a_damaged_checkpoint_is_rolled_back_to_the_last_whole_one(filled, undisturbed, harm, caplog):
+    pool = await filled([0, 1, 2])
+    await run_trainer(pool.settings, max_steps=2)
+    harm(Path((await pool.versions.newest()).path))
+    await run_trainer(pool.settings, max_steps=3)
+    assert torch.equal(await newest_weights(pool), await undisturbed([0, 2]))
+    assert await rows(pool, "SELECT parent FROM _versions WHERE version > 1 ORDER BY version") == [(1,), (1,), (3,)]
+    assert "the checkpoint of version 2 in" in caplog.text
+
+
+async def test_with_all_folders_gone_it_says_what_to_do_and_changes_nothing(filled):
+    pool = await filled([0, 1])
+    await run_trainer(pool.settings, max_steps=1)
+    shutil.rmtree(pool.settings.weights_dir)
+    with pytest.raises(ForgewayError, match=r"Mount or restore that folder.*forgeway rollback 0"):
+        await run_trainer(pool.settings, max_steps=2)
+    assert (await pool.versions.newest()).version == 1
+
+
+@pytest.mark.parametrize("cut", [0, 30, 100, -10])
+def test_a_cut_list_of_checksums_is_damage(tmp_path, cut):
+    (tmp_path / "state").mkdir()
+    for name in ("adapter_model.safetensors", "state/rank-00000.safetensors", "state/rank-00001.safetensors"):
+        (tmp_path / name).write_text(name)
+    folders.seal(tmp_path, {})
+    assert folders.damage(tmp_path) is None
+    (tmp_path / "SHA256SUMS").write_text((tmp_path / "SHA256SUMS").read_text()[:cut])
+    assert folders.damage(tmp_path)
+
+
+async def test_a_full_disk_is_reported_and_waited_out_without_blaming_the_batch(filled, undisturbed, monkeypatch):
+    sync, room = folders.sync, threading.Event()
+
+    def sync_if_there_is_room(path):
+        if not room.is_set():
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return sync(path)
+
+    monkeypatch.setattr(folders, "sync", sync_if_there_is_room)
+    monkeypatch.setattr(store, "RETRY_SECONDS", 0.1)
+    pool = await filled([0])
+    trainer = asyncio.create_task(run_trainer(pool.settings, max_steps=1))
+    await until(pool, "EXISTS (SELECT FROM _processes WHERE report ->> 'problem' IS NOT NULL)")
+    assert "No space left on device" in (await pool.status())["waiting_for"]
+    room.set()
+    await trainer
+    assert await rows(pool, "SELECT state, attempts FROM _groups") == [("trained", 1)]
+    assert torch.equal(await newest_weights(pool), await undisturbed([0]))
+    await assert_only_committed_folders(pool)
+
+
+async def test_a_group_that_no_step_can_take_is_dropped_and_its_neighbours_are_trained(new_pool):
+    pool, bad = await new_pool(), random_group(0)
+    bad.episodes[0].calls[0].completion_ids[0] = 9999
+    for group in (bad, *map(random_group, (1, 2, 3))):
+        await add_group(pool, group)
+    await run_trainer(pool.settings, max_steps=2)
+    assert await rows(pool, "SELECT drop_reason, step FROM groups ORDER BY position") == [
+        ("failed_step", None),
+        (None, 1),
+        (None, 2),
+        (None, 2),
+    ]
+
+
+async def test_the_next_gradient_is_computed_while_a_slow_save_goes_on(filled, undisturbed, monkeypatch):
+    expected, pool = await undisturbed([0, 1, 2]), await filled([0, 1, 2])
+    computing, waited = threading.Event(), []
+    before_call(monkeypatch, Learner, "gradient", 3, computing.set)
+    before_call(monkeypatch, Learner, "gradient", 4, die)
+    before_call(monkeypatch, folders, "seal", 2, lambda: waited.append(computing.wait(60)))
+    await run_trainer(pool.settings, max_steps=3)
+    assert waited == [True]
+    assert torch.equal(await newest_weights(pool), expected)
+
+
+async def test_old_folders_are_pruned_but_not_one_that_an_evaluation_has_pinned(filled):
+    pool = await filled(range(7), keep_versions=2, keep_every=3, published=False)
+    await run_trainer(pool.settings, max_steps=1)
+    await pool.admission.admit(GroupRequest(task="held out", size=1, split="eval", version=1))
+    gateway = asyncio.create_task(publish(pool))
+    await run_trainer(pool.settings, max_steps=6)
+    await until(pool, ALL_LIVE)
+    await run_trainer(pool.settings, max_steps=7)
+    gateway.cancel()
+    assert await rows(pool, "SELECT version FROM versions WHERE path IS NOT NULL ORDER BY 1") == [
+        (1,),
+        (3,),
+        (6,),
+        (7,),
+    ]
+    await assert_only_committed_folders(pool)

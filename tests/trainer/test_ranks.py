@@ -1,0 +1,162 @@
+import multiprocessing
+import os
+import signal
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+
+import psutil
+import pytest
+import torch
+
+from forgeway.errors import ForgewayError
+from forgeway.ports import free_port
+from forgeway.settings import RewardSettings
+from forgeway.trainer.learner import Learner
+from forgeway.trainer.lesson import Lesson
+from forgeway.trainer.memory import Budget
+from forgeway.trainer.optimizer import read_weights
+from forgeway.trainer.ranks import Ranks
+from tests.support.training import (
+    CPU,
+    add_group,
+    exit_status,
+    random_group,
+    rows,
+    run_trainer,
+    save_byte_model,
+    saved_weights,
+    trainer_process,
+    until,
+    with_train,
+)
+
+UNEVEN = [random_group(0, episodes=7, turns=3), random_group(1, episodes=2, turns=1)]
+_PAIR = random_group(2, episodes=2, turns=1)
+_TWIN = replace(_PAIR.episodes[0].calls[0], id="twin", logprobs=[-20.0] * len(_PAIR.episodes[0].calls[0].logprobs))
+ONE_BRANCH = [replace(_PAIR, episodes=[_PAIR.episodes[0], replace(_PAIR.episodes[1], calls=[_TWIN])])]
+TORCHRUN = ("-m", "torch.distributed.run", "--master-addr", "127.0.0.1", "--nproc-per-node")
+
+
+def advance(settings, ranks, start, batches, end):
+    """From the folder `start` to the folder `end`. Returns each step's gradient norm, and the last probe."""
+    learner = Learner(settings, ranks)
+    learner.restore(start and str(start))
+    learner.budget = Budget(tokens=30, stretch=2, cap=None)  # several parts, some with recomputed activations
+    norms = []
+    for groups in batches:
+        lesson = Lesson.from_groups(groups, RewardSettings())
+        norms.append(learner.gradient(lesson)["grad_norm"])
+        learner.update(1e-3)
+    probe = learner.snapshot()
+    assert learner.write(end) is None
+    return norms, probe.logprobs
+
+
+def on_rank(rank, port, work, cases):
+    os.environ.update(RANK=str(rank), WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    ranks = Ranks.join()
+    return [work(settings, ranks, *rest) for settings, *rest in cases]
+
+
+def on_two_ranks(work, cases):
+    port = free_port()
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as ranks:
+        return [job.result(300) for job in [ranks.submit(on_rank, rank, port, work, cases) for rank in range(2)]]
+
+
+def assert_same_update(start, found, expected):
+    update = saved_weights(expected) - saved_weights(start)
+    assert (saved_weights(found) - saved_weights(expected)).norm() < 1e-4 * update.norm()
+
+
+def test_two_ranks_give_the_update_of_one_and_each_resumes_the_others_checkpoint(tiny_settings, tmp_path):
+    tied = tiny_settings.model_copy(update={"model": save_byte_model(tmp_path / "tied", "qwen3")})
+    # With rank 1, the second process holds no row at all of each adapter's first matrix.
+    variants = [with_train(tiny_settings, lora_rank=1, draft_model=tied.model), with_train(tied, lora_rank=0)]
+    homes, batches = [tmp_path / "lora", tmp_path / "full"], [UNEVEN, ONE_BRANCH]
+    assert len(Lesson.from_groups(ONE_BRANCH, RewardSettings()).forest.shape.starts) == 1, "a rank must stay empty"
+    cases = []
+    for settings, home in zip(variants, homes, strict=True):
+        advance(settings, CPU, None, [], home / "start")
+        advance(settings, CPU, None, [UNEVEN], home / "half")
+        cases += [(settings, None, batches, home / "two"), (settings, home / "half", [ONE_BRANCH], home / "one-two")]
+    results = on_two_ranks(advance, cases)[0]
+
+    for settings, home, (norms, probe) in zip(variants, homes, results[::2], strict=True):
+        expected_norms, expected_probe = advance(settings, CPU, None, batches, home / "one")
+        assert norms == pytest.approx(expected_norms, rel=1e-4)
+        assert probe == pytest.approx(expected_probe, abs=1e-4)
+        assert_same_update(home / "start", home / "two", home / "one")
+        assert_same_update(home / "start", home / "one-two", home / "one")
+        for name in ("one", "two"):
+            advance(settings, CPU, home / name, [UNEVEN], home / f"{name}-one")
+        assert_same_update(home / "start", home / "two-one", home / "one-one")
+    one, two = (dict(read_weights(homes[0] / name / "state" / "draft")) for name in ("one", "two"))
+    torch.testing.assert_close(two, one, atol=1e-5, rtol=0)
+
+
+@pytest.mark.slow
+def test_two_ranks_in_bfloat16_come_close_to_float32(tiny_settings, tmp_path):
+    variants = [with_train(tiny_settings, lora_rank=rank, dtype="bfloat16") for rank in (4, 0)]
+    cases = [(settings, None, [UNEVEN], tmp_path / str(number)) for number, settings in enumerate(variants)]
+    for settings, (norms, _) in zip(variants, on_two_ranks(advance, cases)[0], strict=True):
+        exact, _ = advance(with_train(settings, dtype="float32"), CPU, None, [UNEVEN], tmp_path / "exact")
+        assert norms == pytest.approx(exact, rel=0.05)
+
+
+def run_out_of_memory(settings, ranks):
+    settings.weights_dir.mkdir(parents=True, exist_ok=True)
+    learner = Learner(settings, ranks)
+    learner.restore(None)
+    learner.network.model.register_forward_pre_hook(lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
+    with pytest.raises(ForgewayError, match="fewer tokens at a time"):
+        learner.gradient(Lesson.from_groups(UNEVEN, RewardSettings()))
+    ranks.compute.gather(None)
+    again = Learner(settings, ranks)
+    again.restore(None)
+    return again.budget.tokens
+
+
+@pytest.mark.slow
+def test_a_rank_that_runs_out_of_memory_leaves_a_lower_budget_for_the_restart(tiny_settings):
+    [first], [second] = on_two_ranks(run_out_of_memory, [(tiny_settings,)])
+    assert first == second < Lesson.from_groups(UNEVEN, RewardSettings()).forest.tokens / 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rank", [4, 0])
+async def test_torchrun_on_two_nodes_trains_as_one_process_does(new_pool, rank):
+    one, two = [await new_pool(lora_rank=rank, max_steps=3, learning_rate=1e-3) for _ in range(2)]
+    bad = random_group(9)
+    bad.episodes[0].calls[0].completion_ids[0] = 9999
+    for pool in (one, two):
+        for group in (bad, *map(random_group, range(6))):
+            await add_group(pool, group)
+    await run_trainer(one.settings)
+    node = (*TORCHRUN, "1", "--master-port", str(free_port()), "--nnodes", "2", "--node-rank")
+    with (
+        trainer_process(two.settings, *node, "0", "-m", "forgeway.trainer") as first,
+        trainer_process(two.settings, *node, "1", "-m", "forgeway.trainer") as second,
+    ):
+        assert await exit_status(first) == 0, first.output()
+        assert await exit_status(second) == 0, second.output()
+    paths = [(await pool.versions.newest()).path for pool in (one, two)]
+    assert_same_update((await one.versions.get(1)).path, *paths)
+
+
+@pytest.mark.slow
+async def test_torchrun_goes_on_after_a_rank_is_killed_and_stops_on_a_signal(new_pool):
+    pool = await new_pool(groups_per_step=1)
+    command = (*TORCHRUN, "2", "--master-port", str(free_port()), "--max-restarts", "3", "-m", "forgeway.trainer")
+    await add_group(pool, random_group(0))
+    with trainer_process(pool.settings, *command) as torchrun:
+        await until(pool, "count(*) = 1 FROM steps", 240)
+        [(leader,)] = await rows(pool, "SELECT pid FROM _processes")
+        next(child for child in psutil.Process(torchrun.pid).children() if child.pid != leader).kill()
+        await add_group(pool, random_group(1))
+        await until(pool, "count(*) = 2 FROM steps", 240)
+        children = psutil.Process(torchrun.pid).children()
+        torchrun.send_signal(signal.SIGTERM)
+        await exit_status(torchrun)
+    assert not any(child.is_running() for child in children)
+    assert await rows(pool, "SELECT count(*) FROM _processes") == [(0,)]

@@ -1,0 +1,133 @@
+"""Supervised fine-tuning on the pool's best episodes (rejection sampling), into one ordinary version."""
+
+import asyncio
+import hashlib
+import logging
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from forgeway.errors import ForgewayError
+from forgeway.pool import Pool, Seat, patiently
+from forgeway.pool.offline import Candidate, find_candidates, load_demonstrations, note_fine_tuned
+
+from .learner import Learner
+from .lesson import Lesson, StepFailed
+from .store import Progress, Store
+from .team import Team
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    min_reward: float = 1.0
+    imported: bool | None = None
+    domains: Sequence[str] = ()
+    held_out: float = 0.1
+    epochs: int = 1
+    episodes_per_step: int = 8
+
+
+def split(candidates: Sequence[Candidate], held_out: float) -> tuple[list[str], list[str]]:
+    """Episodes to train on, and to hold out. By task, because attempts at one task are nearly copies."""
+    tasks = sorted({(one.domain, one.task) for one in candidates}, key=lambda task: _digest(repr(task)))
+    count = min(max(round(held_out * len(tasks)), held_out > 0), len(tasks) - 1)
+    kept_out = set(tasks[:count])
+    sides: tuple[list[str], list[str]] = [], []
+    for candidate in candidates:
+        sides[(candidate.domain, candidate.task) in kept_out].append(candidate.id)
+    return sides
+
+
+async def fine_tune(recipe: Recipe, pool: Pool, seat: Seat, team: Team, progress: Progress) -> None:
+    train = pool.settings.train
+    training, held_out = split(await _candidates(pool, recipe), recipe.held_out)
+    store = Store(pool, team, progress)
+    parent = await store.open()
+    lessons = _Lessons(pool, await team.compute(Learner.context_length))
+    log.info("fine-tuning on %d episodes, with %d held out", len(training), len(held_out))
+
+    async def held_out_loss() -> float | None:
+        progress.doing = "measuring the held-out loss"
+        total = tokens = 0.0
+        for ids in _batches(held_out, recipe.episodes_per_step):
+            lesson = await lessons.load(ids)
+            total += await team.compute(Learner.loss, lesson) * sum(lesson.forest.lengths)
+            tokens += sum(lesson.forest.lengths)
+        return total / tokens if tokens else None
+
+    rng = random.Random(train.seed)
+    epochs = (rng.sample(training, len(training)) for _ in range(recipe.epochs))
+    batches = [ids for epoch in epochs for ids in _batches(epoch, recipe.episodes_per_step)]
+    trained: set[str] = set()
+    try:
+        before = await held_out_loss()
+        await team.compute(Learner.forget_moments)
+        for number, ids in enumerate(batches, 1):
+            progress.doing = f"fine-tuning: batch {number} of {len(batches)}"
+            lesson = await lessons.load(ids)
+            if lesson.forest.keys:
+                metrics = await team.compute(Learner.gradient, lesson)
+                await team.compute(Learner.update, train.learning_rate)
+                trained.update(ids)
+                log.info("batch %d of %d: %s", number, len(batches), _SUMMARY.format_map(metrics))
+        after = await held_out_loss()
+    except StepFailed as failure:
+        raise ForgewayError(f"no version was made: a batch cannot be trained, because {failure}") from None
+    if lessons.too_long:
+        log.warning("left out %d calls that are longer than the model's context", len(lessons.too_long))
+    if not trained:
+        raise ForgewayError("no version was made: these episodes have no call to train on; see calls.excluded")
+
+    progress.doing = "saving the fine-tuned weights"
+    await team.compute(Learner.forget_moments)
+    weights = await store.save("sft", await team.compute(Learner.snapshot))
+    version = await patiently(lambda: seat.steps.commit_offline(weights, parent=parent.version))
+    if version is None:
+        await store.discard(weights.path)
+        raise ForgewayError("no version was made: a rollback replaced the weights meanwhile; run `forgeway sft` again")
+    await patiently(lambda: note_fine_tuned(pool.database, sorted(trained), version))
+    print(f"Version {version} is version {parent.version} fine-tuned on {len(trained):,} episodes.")
+    if before is not None and after is not None:
+        print(f"Held-out loss on {len(held_out):,} episodes: {before:.4f} before, {after:.4f} after.")
+        if after > before:
+            print(f"It rose. `forgeway rollback {parent.version}` undoes this; then try a lower --learning-rate.")
+
+
+_SUMMARY = "loss {loss:.4f}, grad norm {grad_norm:.3g}, {tokens:,} tokens ({tree_ratio:.1f}x merged), {seconds:.1f} s"
+
+
+class _Lessons:
+    def __init__(self, pool: Pool, context_length: float) -> None:
+        self._pool = pool
+        self._context_length = context_length
+        self.too_long: set[str] = set()
+
+    async def load(self, episode_ids: Sequence[str]) -> Lesson:
+        calls = await patiently(lambda: load_demonstrations(self._pool.database, episode_ids))
+        for index, call in enumerate(calls):
+            if call.base_tokens + len(call.new_ids) + len(call.completion_ids) > self._context_length:
+                self.too_long.add(call.id)
+                calls[index] = replace(call, excluded="too_long")
+        return await asyncio.to_thread(Lesson.supervised, calls)
+
+
+async def _candidates(pool: Pool, recipe: Recipe) -> list[Candidate]:
+    found = await find_candidates(
+        pool.database, min_reward=recipe.min_reward, imported=recipe.imported, domains=recipe.domains
+    )
+    if not found:
+        raise ForgewayError(
+            f"no episode has a reward of {recipe.min_reward:g} or more; run `forgeway import`, lower --min-reward, "
+            "or check --source and --domain"
+        )
+    return found
+
+
+def _batches(ids: Sequence[str], size: int) -> list[Sequence[str]]:
+    return [ids[start : start + size] for start in range(0, len(ids), size)]
+
+
+def _digest(text: str) -> bytes:
+    return hashlib.sha256(text.encode()).digest()
