@@ -17,6 +17,7 @@ from .conversation import Refusal
 from .engines import Fleet
 from .guard import Guard
 from .keys import Keys
+from .run_routes import run_routes
 from .serving import Serving
 from .text import Codec
 from .upkeep import Upkeep
@@ -34,6 +35,7 @@ async def running_app(pool: Pool, codec: Codec, keys: Keys) -> AsyncIterator[Fas
     app.state.stopping = lambda: False
     app.router.routes += AgentRoutes(pool, keys, serving).routes()
     app.include_router(control_routes(pool, keys, fleet))
+    app.include_router(run_routes(pool))
     app.add_middleware(Guard, keys=keys)
     for kind in (Refusal, NotFound, Conflict, Unavailable, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _error_response)

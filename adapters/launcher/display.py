@@ -1,0 +1,86 @@
+"""What the launcher prints: a live line on a terminal, and now and then a plain one in a log."""
+
+import re
+import sys
+import time
+from collections import deque
+from collections.abc import Iterable, Sequence
+from typing import Self
+
+from rich.console import Console
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from forgeway.commands.terminal import printable
+
+from ..verdict import Verdict
+from .control import Status
+
+_PLAIN_LINE_SECONDS = 30
+_WAIT_SHOWN_AFTER_SECONDS = 5
+
+
+class Display:
+    def __init__(self) -> None:
+        self.turns = self.turns_done = self.running = self.scored = self.errors = 0
+        self._rewards: deque[float] = deque(maxlen=100)
+        self._console = Console(highlight=False, soft_wrap=True)
+        self._live = Live(console=self._console, auto_refresh=False, transient=True)
+        self._printed_at = self._busy_at = time.monotonic()
+        self._said: set[str] = set()
+        self._step: int | None = None
+
+    def __enter__(self) -> Self:
+        if self._console.is_terminal:
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._live.stop()
+
+    def say(self, text: str) -> None:
+        self._console.print(_text(text))
+
+    def say_once(self, text: str) -> None:
+        if (gist := re.sub(r"\d+", "", text)[:60]) not in self._said:
+            self._said.add(gist)
+            self.say(text)
+
+    def table(self, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+        table = Table(*header, box=None, pad_edge=False)
+        for row in rows:
+            table.add_row(*map(_text, row))
+        (self._console if self._console.is_terminal else Console(width=1000)).print(table)
+
+    def count(self, verdict: Verdict) -> None:
+        if verdict.reward is None:
+            self.errors += 1
+        else:
+            self.scored += 1
+            self._rewards.append(verdict.reward)
+
+    def show(self, status: Status, *, training: bool) -> None:
+        now = time.monotonic()
+        if training and self._step not in (None, status["step"]) and (metrics := status["metrics"]):
+            domains = metrics.get("reward_by_domain", {})
+            each = ", ".join(f"{name} {reward:.3f}" for name, reward in sorted(domains.items()))
+            self.say(f"step {status['step']}: reward {metrics['reward_mean']:.3f}" + f" ({each})" * (len(domains) > 1))
+        self._step = status["step"]
+        self._busy_at = now if self.running else self._busy_at
+        line = f"{self.turns_done}/{self.turns} groups, {self.running} episodes running, {self.scored} scored"
+        line += f" (reward {sum(self._rewards) / len(self._rewards):.3f} lately)" if self._rewards else ""
+        line += f", {self.errors} errors, step {status['step']}, version {status['version']}"
+        if now - self._busy_at > _WAIT_SHOWN_AFTER_SECONDS:
+            line += f"; waiting for {status['waiting_for']}"
+        if self._console.is_terminal:
+            self._live.update(_text(line), refresh=True)
+        elif now - self._printed_at >= _PLAIN_LINE_SECONDS:
+            self._printed_at = now
+            self.say(line)
+
+
+def _text(text: str) -> Text:
+    """Agents and task files must not get to move the cursor, or to write markup."""
+    encoding = sys.stdout.encoding
+    return Text(printable(text).encode(encoding, "backslashreplace").decode(encoding))

@@ -1,0 +1,50 @@
+"""The variables of an episode's processes, and the file that carries them into a container."""
+
+import os
+import re
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from .commands import search_path
+
+# A key such as "test" is also part of many an innocent value.
+_SHORTEST_SOUGHT = 12
+
+
+def inherited(secrets: Collection[str]) -> dict[str, str]:
+    """Ours, less Forgeway's settings and whatever holds a secret under another name.
+
+    Hooks get no more than this either, because a verifier runs code that the agent wrote.
+    """
+
+    def secret(value: str) -> bool:
+        return any(known == value or (len(known) >= _SHORTEST_SOUGHT and known in value) for known in secrets)
+
+    kept = {name: value for name, value in os.environ.items() if not name.upper().startswith("FORGEWAY_")}
+    return {name: value for name, value in kept.items() if not secret(value)} | {"PATH": search_path()}
+
+
+def for_agent(variables: Mapping[str, str]) -> dict[str, str]:
+    """Inherited `FORGE_` variables, such as a judge's key, are for hooks alone."""
+    return {name: value for name, value in variables.items() if not name.startswith("FORGE_")}
+
+
+def without_proxy(variables: Mapping[str, str], base_url: str) -> dict[str, str]:
+    """A proxy cannot reach this machine's loopback."""
+    host = urlsplit(base_url).hostname
+    if host not in ("127.0.0.1", "localhost", "::1") or not any(name.lower().endswith("_proxy") for name in variables):
+        return {}
+    exempt = ",".join(filter(None, [variables.get("no_proxy") or variables.get("NO_PROXY"), host]))
+    return {} if exempt.startswith("*") else {"no_proxy": exempt, "NO_PROXY": exempt}
+
+
+def write_env_file(path: Path, variables: Mapping[str, str]) -> None:
+    """As `docker run --env-file` reads it. A value with a line break is named only, and Docker takes it from its own."""
+    lines = [name if re.search(r"[\r\n]", value) else f"{name}={value}" for name, value in variables.items()]
+    path.write_text("".join(f"{line}\n" for line in lines), "utf-8", "surrogateescape")
+
+
+def read_env_file(path: Path) -> dict[str, str]:
+    text = path.read_text("utf-8", "surrogateescape") if path.is_file() else ""
+    return dict(re.findall(r"^([A-Za-z_]\w*)=([^\r\n\0]*)", text, re.M))

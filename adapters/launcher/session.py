@@ -1,0 +1,209 @@
+"""One command's time with a gateway: playing groups, a bounded number of episodes at once."""
+
+import asyncio
+import fnmatch
+import re
+import signal
+import sys
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from forgeway import ControlError, ForgewayError
+from forgeway.settings import Settings
+
+from ..verdict import Verdict
+from . import environment
+from .control import Control, Gateway, Status
+from .display import Display
+from .program import Attempt, Program, Seat
+from .tasks import Task
+
+T = TypeVar("T")
+
+ERRORS_IN_A_ROW = 10
+POLL_SECONDS = 0.5
+ENGINE_SECONDS = 600
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    program: Program
+    settings: Settings
+    concurrency: int
+    max_calls: int | None
+
+
+class Session:
+    def __init__(self, options: Options, gateway: Gateway, control: Control, display: Display) -> None:
+        self.options, self.gateway, self.control, self.display = options, gateway, control, display
+        self.status: Status = {}
+        self.training = False
+        self._slots = asyncio.Semaphore(options.concurrency)
+        self._errors_in_a_row = 0
+        settings = options.settings
+        secrets = [secret.get_secret_value() for secret in (settings.admin_key, settings.database_url) if secret]
+        self._inherited = environment.inherited([gateway.admin_key, *secrets])
+        self._context_limit = 0
+
+    async def refresh(self) -> Status:
+        self.status = await self.control.status()
+        return self.status
+
+    async def until(self, condition: Callable[[Status], object], seconds: float = float("inf")) -> bool:
+        give_up = asyncio.get_running_loop().time() + seconds
+        while not condition(await self.refresh()):
+            if asyncio.get_running_loop().time() >= give_up:
+                return False
+            await asyncio.sleep(POLL_SECONDS / 2)
+        return True
+
+    async def start_group(
+        self, within: asyncio.TaskGroup, task: Task, body: Mapping[str, Any], key: str | None = None
+    ) -> tuple[str, list[asyncio.Task[Verdict]]]:
+        """Open a group once an episode can start, and return when its last episode has started."""
+        # The slot is not held meanwhile: a full window may be waiting for an evaluation that needs it.
+        async with self._slots:
+            pass
+        group = await self.open_group(task, body, key)
+        episodes = []
+        for episode in group["episodes"]:
+            await self._slots.acquire()
+            episodes.append(within.create_task(self._play_and_count(task, group["id"], episode)))
+            episodes[-1].add_done_callback(lambda _: self._slots.release())
+        return group["id"], episodes
+
+    async def open_group(self, task: Task, body: Mapping[str, Any], key: str | None = None) -> dict[str, Any]:
+        request = {"task": task.id, "domain": task.domain, "max_calls": self.options.max_calls, **body}
+        group = await self.control.open(request, key)
+        if any(episode["num_calls"] or episode["state"] != "open" for episode in group["episodes"]):
+            raise ForgewayError("the same command is running on another machine; stop it, or split the tasks")
+        return group
+
+    def attempt(self, task: Task, episode: Mapping[str, Any]) -> Attempt:
+        seat = Seat(
+            episode=episode["id"],
+            base_url=episode["base_url"],
+            api_key=episode["api_key"],
+            model=_trained_model(self.options.settings.gateway.trained_models),
+            context_limit=self._context_limit,
+        )
+        return Attempt(self.options.program, task, seat, self._inherited)
+
+    async def play(self, attempt: Attempt, group_id: str, episode_id: str) -> Verdict:
+        verdict = None
+        try:
+            async with attempt:
+                # Posted before the teardown, which the group need not wait for.
+                verdict = await self._post(episode_id, await self._judge(attempt, group_id, episode_id))
+        except OSError as error:
+            verdict = verdict or await self._post(episode_id, Verdict(error=f"the episode could not be run: {error}"))
+        for ran in attempt.ran:
+            if (ran.name == "the teardown" and ran.code) or (ran.name == "the verifier" and ran.code in (126, 127)):
+                self.display.say_once(f"warning: {ran}")
+        return verdict
+
+    async def _judge(self, attempt: Attempt, group_id: str, episode_id: str) -> Verdict:
+        if unplayed := await attempt.act():
+            return unplayed
+        agent = attempt.ran[-1]
+        outage = agent.code != 0 and not await self.control.serves()
+        stored = next(one for one in (await self.control.group(group_id))["episodes"] if one["id"] == episode_id)
+        verdict = await attempt.verify()
+        if outage:
+            return Verdict(error=f"the gateway could not serve calls when {agent}")
+        if not stored["num_calls"]:
+            return Verdict(error=f"no call reached the gateway (is --scaffold right?); {agent}")
+        return verdict
+
+    async def _post(self, episode_id: str, verdict: Verdict) -> Verdict:
+        try:
+            await self.control.finish(episode_id, verdict.reward, error=verdict.error, metadata=dict(verdict.metadata))
+        except ControlError as refusal:
+            if refusal.status in (400, 413, 422) and (verdict.error is None or verdict.metadata):
+                return await self._post(episode_id, Verdict(error=f"the verifier's result was refused: {refusal}"))
+            if refusal.status not in (404, 409):
+                raise
+            return Verdict(error=str(refusal))
+        return verdict
+
+    async def _play_and_count(self, task: Task, group_id: str, episode: Mapping[str, Any]) -> Verdict:
+        self.display.running += 1
+        try:
+            verdict = await self.play(self.attempt(task, episode), group_id, episode["id"])
+        finally:
+            self.display.running -= 1
+        self.display.count(verdict)
+        self._errors_in_a_row = self._errors_in_a_row + 1 if verdict.error else 0
+        if self._errors_in_a_row >= ERRORS_IN_A_ROW:
+            raise ForgewayError(
+                f"{ERRORS_IN_A_ROW} episodes in a row ended in an error; `forgeway run --dry-run` shows one in full. "
+                f"The last, on {task.where}: {verdict.error}"
+            )
+        if verdict.error:
+            self.display.say(f"error in {episode['id']} ({task.where}): {verdict.error}")
+        return verdict
+
+    async def conduct(self, work: Callable[["Session"], Awaitable[T]]) -> T:
+        await self.refresh()
+        async with asyncio.TaskGroup() as background:
+            watching = background.create_task(self._watch())
+            if not await self.until(lambda status: status["context_limit"], ENGINE_SECONDS):
+                raise ForgewayError(f"the gateway cannot serve calls; it waits for {self.status['waiting_for']}")
+            self._context_limit = self.status["context_limit"]
+            result = await work(self)
+            watching.cancel()
+        return result
+
+    async def _watch(self) -> None:
+        async def supervise(check: Callable[[], None]) -> None:
+            while True:
+                await asyncio.to_thread(check)
+                await asyncio.sleep(POLL_SECONDS)
+
+        # Apart from the status, whose request waits for a gateway that only the check can restart.
+        async with asyncio.TaskGroup() as chores:
+            if self.gateway.check:
+                chores.create_task(supervise(self.gateway.check))
+            while True:
+                self.display.show(self.status, training=self.training)
+                for warning in self.status["warnings"] if self.training else ():
+                    self.display.say_once(f"warning: {warning}")
+                await asyncio.sleep(POLL_SECONDS)
+                await self.refresh()
+
+
+def in_session(options: Options, gateway: Gateway, display: Display, work: Callable[[Session], Awaitable[T]]) -> T:
+    """Ctrl-C, SIGTERM and a closed terminal all end the episodes in order and fail them."""
+    received: list[int] = []
+
+    async def main() -> T:
+        loop, task = asyncio.get_running_loop(), asyncio.current_task()
+        assert task
+
+        def stop(number: int) -> None:
+            received.append(number)
+            task.cancel()
+
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                loop.add_signal_handler(number, stop, number)
+        async with Control(gateway.url, gateway.admin_key) as control:
+            return await Session(options, gateway, control, display).conduct(work)
+
+    try:
+        with display:
+            return asyncio.run(main())
+    except asyncio.CancelledError:
+        sys.exit(128 + received[0])
+    except BaseExceptionGroup as group:
+        first: BaseException = group
+        while isinstance(first, BaseExceptionGroup):
+            first = first.exceptions[0]
+        raise first from first.__cause__
+
+
+def _trained_model(patterns: list[str]) -> str:
+    if any(fnmatch.fnmatchcase("policy", pattern) for pattern in patterns):
+        return "policy"
+    return re.sub(r"\[(.).*?\]", r"\1", patterns[0]).replace("*", "").replace("?", "x")

@@ -1,0 +1,176 @@
+"""Task files. Every row is checked before any episode starts."""
+
+import hashlib
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from forgeway.errors import ForgewayError
+
+from .rows import BadRow, Row, decode, json_rows, table_rows
+
+MAX_FILE_BYTES = 2**30
+MAX_NAME_LENGTH = 256
+_PROBLEMS_SHOWN = 10
+_KNOWN = ("prompt", "id", "domain", "env")
+_UNPASSABLE = re.compile("[\0\ud800-\udfff]")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Task:
+    id: str
+    domain: str
+    prompt: str
+    env: Mapping[str, str]
+    row: Mapping[str, Any]
+    """Every field, for the hooks."""
+    key: str
+    """The same wherever the row stands in its file, and another once the row is edited."""
+    where: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TaskFile:
+    path: Path
+    weight: float | None
+    tasks: Sequence[Task]
+    encoding: str = "utf-8"
+
+
+def read_task_files(arguments: Sequence[str]) -> list[TaskFile]:
+    """Each argument is `FILE` or `FILE:WEIGHT`."""
+    files = [read_task_file(*_split_weight(argument)) for argument in arguments]
+    seen: dict[tuple[str, str], Task] = {}
+    for task in (task for file in files for task in file.tasks):
+        if (first := seen.setdefault((task.domain, task.id), task)) is not task:
+            raise ForgewayError(
+                f"{task.where}: the task {task.id!r} of the domain {task.domain!r} is also at {first.where}; "
+                "give each task an id of its own, and each file once"
+            )
+    return files
+
+
+def read_task_file(path: Path, weight: float | None = None) -> TaskFile:
+    tasks: list[Task] = []
+    problems: list[str] = []
+    repeats: Counter[str] = Counter()
+    try:
+        text, encoding = decode(_read(path))
+        for line, row in _rows(path, text):
+            try:
+                tasks.append(_task(row, path, line, repeats))
+            except ValueError as error:
+                problems.append(f"{path} line {line}: {error}")
+            if len(problems) == _PROBLEMS_SHOWN:
+                problems.append("and perhaps more below")
+                break
+    except BadRow as error:
+        problems.append(f"{path} {error}")
+    if problems:
+        raise ForgewayError("\n".join(problems))
+    if not tasks:
+        raise ForgewayError(f'{path} has no task; write one a line, such as {{"prompt": "Say hello."}}')
+    return TaskFile(path=path, weight=weight, tasks=tasks, encoding=encoding)
+
+
+def _split_weight(argument: str) -> tuple[Path, float | None]:
+    name, colon, written = argument.rpartition(":")
+    if not colon or Path(argument).exists() or not Path(name).is_file():
+        return Path(argument), None
+    try:
+        weight = float(written)
+    except ValueError:
+        weight = math.nan
+    if not 0 < weight < math.inf:
+        raise ForgewayError(f"the weight in {argument} must be a number above 0, as in {name}:2 or {name}:0.5")
+    return Path(name), weight
+
+
+def _read(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            if path.stat().st_size > MAX_FILE_BYTES or len(raw := file.read(MAX_FILE_BYTES + 1)) > MAX_FILE_BYTES:
+                raise ForgewayError(f"{path} is over 1 GiB; keep large inputs in files of their own for --setup")
+            return raw
+    except OSError as error:
+        raise ForgewayError(f"cannot read the task file {path}: {error.strerror}") from None
+
+
+def _rows(path: Path, text: str) -> Iterator[Row]:
+    ending, start = path.suffix.lower(), text.lstrip()[:1]
+    table = ending in (".csv", ".tsv") or (ending not in (".json", ".jsonl", ".ndjson") and start not in "{[")
+    return table_rows(text) if table and start else json_rows(text)
+
+
+def _task(value: object, path: Path, line: int, repeats: Counter[str]) -> Task:
+    if not isinstance(value, dict):
+        raise ValueError('a task must be an object, such as {"prompt": "Say hello."}')
+    row = {(key.strip().lower() if key.strip().lower() in _KNOWN else key): item for key, item in value.items()}
+    if len(row) < len(value):
+        raise ValueError("a field appears twice, in different case; remove one")
+    prompt = row.get("prompt")
+    if prompt is not None and not isinstance(prompt, str):
+        raise ValueError("`prompt` must be text; put it in quotes, or the messages in a field of another name")
+    if not prompt or not prompt.strip():
+        raise ValueError(f"`prompt` is missing or empty (the row has {', '.join(map(repr, row))[:200] or 'no field'})")
+    domain = _name(row, "domain") or _UNPASSABLE.sub("\ufffd", path.stem)
+    key = hashlib.sha256(json.dumps([domain, row], sort_keys=True).encode()).hexdigest()[:16]
+    repeats[key] += 1
+    if repeats[key] > 1:
+        key += f"-{repeats[key]}"
+    task = Task(
+        id=_name(row, "id") or key,
+        domain=domain,
+        prompt=_passable(prompt, "`prompt`"),
+        env=_variables(row.get("env")),
+        row=row,
+        key=key,
+        where=f"{path} line {line}",
+    )
+    return replace(task, row=row | {"env": task.env}) if row.get("env") else task
+
+
+def _name(row: Mapping[str, Any], field: str) -> str:
+    value = row.get(field)
+    if value is None:
+        return ""
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise ValueError(f"`{field}` must be text or a number")
+    if len(name := str(value).strip()) > MAX_NAME_LENGTH:
+        raise ValueError(f"`{field}` has over {MAX_NAME_LENGTH} characters; shorten it")
+    return _passable(name, f"`{field}`")
+
+
+def _variables(env: object) -> dict[str, str]:
+    if isinstance(env, str):
+        try:
+            env = json.loads(env) if env.strip() else None
+        except (ValueError, RecursionError):
+            env = []
+    if env is None:
+        return {}
+    if not isinstance(env, dict):
+        raise ValueError('`env` must be an object of variables, such as {"LEVEL": "3"}')
+    for name, value in env.items():
+        if not re.fullmatch(r"(?!FORGE(WAY)?_)[A-Za-z_][A-Za-z0-9_]*", name):
+            raise ValueError(
+                f"{name[:80]!r} in `env` must be a variable's name, and not start with FORGE_ or FORGEWAY_"
+            )
+        if not isinstance(value, str | int | float):
+            raise ValueError(f"{name} in `env` must be text or a number")
+    return {
+        name: _passable(value, f"{name} in `env`") if isinstance(value, str) else json.dumps(value)
+        for name, value in env.items()
+    }
+
+
+def _passable(text: str, what: str) -> str:
+    if found := _UNPASSABLE.search(text):
+        character = "a NUL" if found[0] == "\0" else "half an emoji"
+        raise ValueError(f"{what} holds {character} ({found[0]!r}), which no program can be given; remove it")
+    return text

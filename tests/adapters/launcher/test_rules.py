@@ -1,0 +1,153 @@
+"""The launcher's pure parts: commands, the reward file, the schedule, the ledger and the intervals."""
+
+import random
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from forgeway.adapters.launcher.commands import anchor, anchor_hook, fill
+from forgeway.adapters.launcher.intervals import estimate, paired, t_quantile
+from forgeway.adapters.launcher.ledger import Ledger, Played
+from forgeway.adapters.launcher.schedule import Turn, turns
+from forgeway.adapters.launcher.tasks import Task, TaskFile
+from forgeway.adapters.verdict import Verdict, read_reward_file
+
+
+def test_placeholders_are_replaced_once_and_other_braces_stay():
+    values = {"prompt": r"{workdir} \1 {x}", "workdir": "/w"}
+    assert fill(["-p={prompt}", "{workdir}/{other}"], values) == [r"-p={workdir} \1 {x}", "/w/{other}"]
+
+
+@pytest.mark.parametrize(
+    ("typed", "run"),
+    [
+        ("./x.sh a", "'@/x.sh' a"),
+        ("A=1 python3 -u x.sh && ./x.sh|sh 'x.sh'", "A=1 python3 -u '@/x.sh' && '@/x.sh'|sh '@/x.sh'"),
+        ("rm ./x.sh; cp y ./x.sh > ./x.sh", "rm ./x.sh; cp y ./x.sh > ./x.sh"),
+        ("echo 'a; ./x.sh' \"$B\"; ./made-by-the-agent", "echo 'a; ./x.sh' \"$B\"; ./made-by-the-agent"),
+        ("python -m pytest x.sh", "python -m pytest x.sh"),
+    ],
+)
+def test_only_what_a_hook_executes_is_looked_for_where_it_was_typed(tmp_path, typed, run):
+    start = tmp_path / "my folder"
+    start.mkdir()
+    (start / "x.sh").touch()
+    assert anchor_hook(typed, start) == run.replace("@", str(start))
+    assert anchor(["node", "x.sh", "x.sh", "y" * 5000], start) == ["node", f"{start}/x.sh", "x.sh", "y" * 5000]
+
+
+@pytest.mark.parametrize(
+    ("content", "verdict"),
+    [
+        (b"0.25\r\n", Verdict(reward=0.25)),
+        (b".5", Verdict(reward=0.5)),
+        (b'\xef\xbb\xbf{"reward": -1, "metadata": {"n": NaN}}', Verdict(reward=-1, metadata={"n": None})),
+        (b'{"reward": 1, "error": null}', Verdict(reward=1)),
+        (b'{"error": "no sandbox"}', Verdict(error="no sandbox")),
+    ],
+)
+def test_a_reward_file_holds_a_number_a_reward_or_an_error(tmp_path, content, verdict):
+    (tmp_path / "reward").write_bytes(content)
+    assert read_reward_file(tmp_path / "reward") == verdict
+
+
+@pytest.mark.parametrize(
+    "content", ["", "nan", "1e999", "0,5", "passed", '{"score": 1}', "[" * 9999, "1" * 70_000], ids=len
+)
+def test_a_reward_file_that_makes_no_sense_is_an_error_not_a_zero(tmp_path, content):
+    (tmp_path / "reward").write_text(content)
+    assert "FORGE_REWARD_FILE" in read_reward_file(tmp_path / "reward").error
+
+
+def task_file(name, count, weight=None, domains=None):
+    tasks = [
+        Task(id=str(n), domain=domains[n] if domains else name, prompt="p", env={}, row={}, key=f"{name}{n}", where="")
+        for n in range(count)
+    ]
+    return TaskFile(path=Path(name), weight=weight, tasks=tasks)
+
+
+@settings(max_examples=50)
+@given(
+    shapes=st.lists(st.tuples(st.integers(1, 9), st.sampled_from([None, 0.3, 1, 2.5])), min_size=1, max_size=3),
+    epochs=st.integers(1, 3),
+)
+def test_every_task_has_exactly_one_turn_in_each_epoch(shapes, epochs):
+    files = [task_file(name, *shape) for name, shape in zip("abc", shapes, strict=False)]
+    taken = Counter((turn.task.key, turn.epoch) for turn in turns(files, epochs))
+    wanted = {(task.key, epoch) for file in files for task in file.tasks for epoch in range(1, epochs + 1)}
+    assert set(taken.values()) == {1}
+    assert wanted <= set(taken)
+    assert wanted == set(taken) or any(file.weight for file in files)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        [task_file("a", 20, 3), task_file("b", 20, 1)],
+        [task_file("a", 60), task_file("b", 20)],
+        [task_file("sorted", 80, domains="a" * 60 + "b" * 20)],
+    ],
+    ids=["weights", "sizes", "one file"],
+)
+def test_every_batch_is_a_mix_in_the_right_shares(files):
+    domains = "".join(turn.task.domain for turn in turns(files, 1))
+    assert len(domains) == 80
+    assert {domains[at : at + 4].count("b") for at in range(0, 80, 4)} == {1}
+
+
+def played(state="dropped", drop_reason="no_signal", **fields):
+    known = {"id": "g", "domain": "a", "start": 1, "row": "a0", "epoch": 1, "attempt": 1, "rewards": [1, 1]}
+    return Played(state=state, drop_reason=drop_reason, **{**known, "errors": 0, "open_episodes": [], **fields})
+
+
+def turn(epoch=1):
+    return Turn(task_file("a", 1).tasks[0], epoch)
+
+
+@pytest.mark.parametrize(
+    ("group", "settled"),
+    [
+        (played("trained", None, errors=3), True),
+        (played("finished", None), True),
+        (played(), True),
+        (played(errors=1), False),
+        (played(drop_reason="too_few", errors=2), False),
+        (played(drop_reason="abandoned"), False),
+    ],
+)
+def test_a_turn_is_played_again_only_if_it_was_dropped_through_no_fault_of_its_own(group, settled):
+    ledger = Ledger("run", [group], restart=False)
+    assert ledger.is_settled(turn()) == settled
+    assert ledger.metadata(turn())["attempt"] == 2
+    assert not Ledger("run", [group], restart=True).is_settled(turn())
+
+
+def test_a_task_with_equal_rewards_rests_and_then_gets_another_turn():
+    ledger = Ledger("run", [played()], restart=False)
+    assert [ledger.rests(turn(epoch), 2) for epoch in (2, 3, 4)] == [True, True, False]
+    assert not ledger.rests(turn(2), 0)
+    assert not Ledger("run", [played("trained", None)], restart=False).rests(turn(2), 2)
+
+
+def test_t_quantiles_are_those_of_the_tables():
+    known = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776, 9: 2.262, 30: 2.042, 1000: 1.962}
+    assert {freedom: round(t_quantile(freedom), 3) for freedom in known} == known
+
+
+def test_a_change_is_paired_by_task_and_leaves_out_tasks_that_one_side_lacks():
+    change = paired({"a": 0.0, "b": 0.5, "c": 0.7, "d": 1.0}, {"a": 0.1, "b": 0.7, "c": 1.0})
+    margin = 4.303 * 0.1 / 3**0.5
+    assert (change.tasks, change.mean, change.low, change.high) == pytest.approx(
+        (3, 0.2, 0.2 - margin, 0.2 + margin), abs=1e-4
+    )
+    assert estimate([1.0]).low is None
+
+
+def test_the_interval_covers_the_truth_nineteen_times_in_twenty():
+    noise = random.Random(0)
+    intervals = [estimate([noise.gauss(0.1, 0.3) for _ in range(6)]) for _ in range(1000)]
+    assert 930 <= sum(one.low < 0.1 < one.high for one in intervals) <= 970

@@ -1,0 +1,162 @@
+import codecs
+import contextlib
+import csv
+import io
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from forgeway import ForgewayError
+from forgeway.adapters.launcher import tasks as module
+from forgeway.adapters.launcher.tasks import read_task_file, read_task_files
+
+ROWS = [
+    {"id": "a", "prompt": 'Say "Grüße", twice;\nthen {stop} $(now)', "answer": "1"},
+    {"id": "b", "prompt": "Café?", "answer": "2"},
+]
+
+
+def table(rows=ROWS, delimiter=",", header=None):
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter=delimiter, lineterminator="\n")
+    writer.writerows([header or rows[0], *(row.values() for row in rows)])
+    return text.getvalue()
+
+
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+SAVED = {
+    "clean.csv": table().encode(),
+    "mark.csv": table().encode("utf-8-sig"),
+    "crlf.csv": table().replace("\n", "\r\n").encode(),
+    "cr.csv": table().replace("\n", "\r").encode(),
+    "semicolons.csv": table(delimiter=";").encode(),
+    "hint.csv": ("sep=;\n" + table(delimiter=";")).encode(),
+    "case.csv": table(header=["ID", " Prompt ", "ANSWER"]).encode(),
+    "title.csv": ('My "prompt" list,,\n,,\n' + table()).encode(),
+    "empty-rows.csv": table().replace("\nb,", "\n\n,,\n  \nb,").encode() + b",,\n\n",
+    "joined.csv": (table(ROWS[:1]) + "\ufeff" + table(ROWS[1:])).encode(),
+    "index.csv": table([{"": n, **row} for n, row in enumerate(ROWS)]).encode(),
+    "excel.csv": table().encode("cp1252"),
+    "unicode.txt": table(delimiter="\t").encode("utf-16"),
+    "clean.jsonl": JSONL.encode(),
+    "windows.jsonl": codecs.BOM_UTF8 + JSONL.replace("\n", "\r\n\r\n").encode(),
+    "case.jsonl": JSONL.replace('"prompt"', '"Prompt"').encode(),
+    "powershell.jsonl": JSONL.encode("utf-16"),
+    "list.json": json.dumps(ROWS, indent=2).encode(),
+    "wrapped.json": json.dumps({"name": "mine", "tasks": ROWS}, indent=2).encode(),
+    "lines.json": JSONL.encode(),
+}
+
+
+def read(folder, name, content):
+    path = folder / f"tasks.{name.rpartition('.')[2]}"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return read_task_file(path).tasks
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_file_as_people_save_it_reads_as_the_clean_one(tmp_path, name):
+    tasks = read(tmp_path, name, SAVED[name])
+    assert [task.row for task in tasks] == ROWS
+    assert [(task.id, task.domain, task.prompt) for task in tasks] == [(r["id"], "tasks", r["prompt"]) for r in ROWS]
+    assert [task.key for task in tasks] == [task.key for task in read(tmp_path, "jsonl", JSONL)]
+
+
+@pytest.mark.parametrize(
+    ("ending", "content", "message"),
+    [
+        ("jsonl", '{"prompt": "a"}\n\n{"prompt": "b"\n{"prompt": "c"}', "line 3: this is not valid JSON"),
+        (
+            "jsonl",
+            '{"prompt": "a"}\n{"question": "b"}',
+            "line 2: `prompt` is missing or empty (the row has 'question')",
+        ),
+        ("jsonl", '{"prompt": ["a"]}', "line 1: `prompt` must be text"),
+        ("jsonl", '{"prompt": "a", "prompt": "b"}', "line 1: the key 'prompt' appears twice"),
+        ("jsonl", '{"prompt": "a\\u0000"}', "line 1: `prompt` holds a NUL"),
+        ("jsonl", '{"prompt": "a\\ud83d"}', "line 1: `prompt` holds half an emoji"),
+        ("jsonl", '{"prompt": "a", "env": {"FORGE_API_KEY": "x"}}', "line 1: 'FORGE_API_KEY' in `env`"),
+        ("jsonl", '{"prompt": "a", "id": {}}', "line 1: `id` must be text or a number"),
+        ("jsonl", '{"a":' * 5000, "line 1: the values are nested too deeply"),
+        ("jsonl", "\n", "has no task"),
+        ("json", '[\n {"prompt": "a"},\n "b"\n]', "line 3: a task must be an object"),
+        ("json", '{"tasks": [\n {"prompt": "a"},\n {"prompt": " "}\n]}', "line 3: `prompt` is missing"),
+        ("json", '[\n {"prompt": "a"}\n', "line 3: this is not valid JSON"),
+        ("csv", 'Title\nid,prompt\n1,"a\nb"\n2,\n', "line 5: `prompt` is missing"),
+        ("csv", "id,prompt\n1,Hello, world\n", "line 2: there are more cells than the header has"),
+        ("csv", 'id,prompt\n1,a\n2,"b\n3,c\n', "line 3: a quote is not closed"),
+        ("csv", "id,question\n1,a\n", "no header names a `prompt` column"),
+        ("csv", "prompt,Prompt\na,b\n", "line 1: two columns are named 'prompt'"),
+        ("csv", "prompt,env\na,LEVEL=3\n", "line 2: `env` must be an object"),
+        ("csv", "prompt\na\nПривет\n".encode("cp1251"), "line 3: this is not UTF-8 text"),
+        ("xlsx", b"PK\x03\x04", "save it as CSV"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_bad_row_is_reported_by_its_line(tmp_path, ending, content, message):
+    with pytest.raises(ForgewayError) as caught:
+        read(tmp_path, ending, content)
+    assert message in str(caught.value)
+    assert str(tmp_path) in str(caught.value)
+
+
+def test_several_bad_rows_are_reported_at_once(tmp_path):
+    with pytest.raises(ForgewayError, match=r"(?s)line 1:.*line 3:"):
+        read(tmp_path, "jsonl", '{}\n{"prompt": "a"}\n{}\n')
+
+
+def test_a_single_column_keeps_its_commas(tmp_path):
+    assert [task.prompt for task in read(tmp_path, "csv", 'prompt\nHi, you\n"a; b"\n')] == ["Hi, you", "a; b"]
+
+
+def test_rows_without_an_id_keep_theirs_when_the_file_is_reordered(tmp_path):
+    before = read(tmp_path, "csv", "prompt\na\nb\na\n")
+    after = read(tmp_path, "csv", "prompt\nnew\nb\na\na\n")
+    assert len({task.id for task in before}) == 3
+    assert {(task.id, task.prompt) for task in before} < {(task.id, task.prompt) for task in after}
+
+
+def test_files_take_weights_and_may_not_repeat_a_task(tmp_path):
+    (tmp_path / "a:b.jsonl").write_text(JSONL)
+    name = str(tmp_path / "a:b.jsonl")
+    assert [read_task_files([argument])[0].weight for argument in (name, f"{name}:0.5")] == [None, 0.5]
+    for weight in ("0", "-1", "nan", "heavy"):
+        with pytest.raises(ForgewayError, match="must be a number above 0"):
+            read_task_files([f"{name}:{weight}"])
+    with pytest.raises(ForgewayError, match=r"the task 'a' .* is also at .* line 1"):
+        read_task_files([name, name])
+
+
+def test_a_file_past_the_limit_is_refused_unread(tmp_path):
+    with (tmp_path / "huge.jsonl").open("wb") as file:
+        file.truncate(module.MAX_FILE_BYTES + 1)
+    with pytest.raises(ForgewayError, match="over 1 GiB"):
+        read_task_file(tmp_path / "huge.jsonl")
+
+
+PROMPTS = st.text(st.characters(codec="utf-8", exclude_characters="\0\r") | st.sampled_from('",;\t|\n'), max_size=20)
+
+
+@settings(max_examples=60)
+@given(prompts=st.lists(PROMPTS.filter(str.strip), min_size=1, max_size=3), delimiter=st.sampled_from(",;\t|"))
+def test_any_prompt_survives_every_format(tmp_path, prompts, delimiter):
+    rows = [{"prompt": prompt, "id": str(n)} for n, prompt in enumerate(prompts)]
+    lines = "\n".join(json.dumps(row, ensure_ascii=False) for row in rows)
+    for ending, text in (("csv", table(rows, delimiter)), ("json", json.dumps(rows)), ("jsonl", lines)):
+        assert [task.prompt for task in read(tmp_path, ending, text)] == prompts
+
+
+@settings(max_examples=200)
+@given(
+    name=st.sampled_from(sorted(SAVED)),
+    at=st.integers(0, 200),
+    cut=st.integers(0, 30),
+    junk=st.binary(max_size=6)
+    | st.sampled_from([b'"', b"[", b"]", b"{", b"}", b",", b"\n", b"\0", b"\\", b"9" * 5000]),
+)
+def test_a_damaged_file_gives_tasks_or_a_message(tmp_path, name, at, cut, junk):
+    with contextlib.suppress(ForgewayError):
+        tasks = read(tmp_path, name, SAVED[name][:at] + junk + SAVED[name][at + cut :])
+        assert all(task.prompt.strip().encode() and "\0" not in task.prompt for task in tasks)
