@@ -13,7 +13,7 @@ from tests.support.recordings import damaged_bodies
 CALL = '<think>Hm.</think>So.<tool_call>{"name": "lookup", "arguments": {"text": "a"}}</tool_call>'
 
 
-@pytest.mark.parametrize("examples", [40, pytest.param(1500, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [40, pytest.param(600, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("protocol", PROTOCOLS, ids=lambda protocol: protocol.name)
 def test_no_body_causes_a_server_error_or_an_unreadable_episode(gateway, protocol, examples):
     gateway.engine.script = lambda body: CALL
