@@ -21,7 +21,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from benchmarks.tree_steps import row_step, tree_step
 from benchmarks.tree_trl import TrlStep
 from benchmarks.tree_workloads import branch_rows, call_rows, synthetic, tau_bench
-from forgeway.trainer.tree import Forest, Scorer
+from forgeway.trainer.tree import Forest, Scorer, onednn
 
 LAYERS, VOCABULARY = 30, 49152
 SYNTHETIC = {
@@ -149,6 +149,7 @@ def main(arguments=None):
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--max-tokens", type=int, help="the tree's budget for one forward (default: none)")
     parser.add_argument("--no-trl", action="store_true")
+    parser.add_argument("--no-onednn", action="store_true", help="on AMD, give the tree the rows' attention kernel")
     options = parser.parse_args(arguments)
     known = [*SYNTHETIC, *(["tau-bench"] if options.tau_bench else [])]
     if unknown := set(options.workloads) - set(known):
@@ -157,6 +158,8 @@ def main(arguments=None):
         parser.error("torch finds no GPU; use --device cpu")
 
     torch.set_num_threads(1)
+    if options.no_onednn:
+        onednn.onednn_is_faster = lambda: False
     model = build_model(options.layers, options.device)
     assert Scorer(model).layout == "tree", Scorer(model).reason
     trl = None if options.no_trl else TrlStep(model)

@@ -4,13 +4,23 @@ Queries are [1, heads, Q, D]; keys and values are [1, kv_heads, K, D]. `visible`
 causal mask that starts at the top left. `backward` takes the output and log-sum-exp *after* merging.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 Gradients = tuple[Tensor, Tensor, Tensor]
+
+
+class Kernel(Protocol):
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None) -> tuple[Tensor, Tensor]: ...
+
+    def backward(
+        self, d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, visible: Tensor | None
+    ) -> Gradients: ...
 
 
 @dataclass(frozen=True)
@@ -68,19 +78,23 @@ class PlainKernel:
 
 @cache
 def flash_works() -> bool:
-    """Whether this torch's private kernel exists and does what we rely on: grouped heads, more queries than keys."""
+    return agrees_with_plain(FlashKernel)
+
+
+def agrees_with_plain(kind: Callable[[float], Kernel]) -> bool:
+    """Whether a kernel's private operations exist and do what we rely on: grouped heads, more queries than keys."""
     generator = torch.Generator().manual_seed(0)
     q, k, v = (
         torch.randn(1, *size, 8, generator=generator, dtype=torch.float32, device="cpu")
         for size in ((4, 5), (2, 3), (2, 3))
     )
 
-    def results(kernel: FlashKernel | PlainKernel) -> tuple[Tensor, ...]:
+    def results(kernel: Kernel) -> tuple[Tensor, ...]:
         out, lse = kernel.forward(q, k, v, None)
         return out, lse, *kernel.backward(q, q, k, v, out, lse + 1, None)
 
     try:
-        pairs = zip(results(FlashKernel(0.3)), results(PlainKernel(0.3)), strict=True)
+        pairs = zip(results(kind(0.3)), results(PlainKernel(0.3)), strict=True)
         return all(torch.allclose(fused, plain, atol=1e-4) for fused, plain in pairs)
     except (AttributeError, RuntimeError, TypeError, ValueError):
         return False

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .kernels import FlashKernel, PlainKernel, at_least_fp32, flash_works
+from . import onednn
+from .kernels import FlashKernel, Kernel, PlainKernel, at_least_fp32, flash_works
 from .shape import Shape
 
 BLOCK = 128
@@ -37,41 +38,47 @@ class Tile:
         return (distances >= 0) & (distances < self.window)
 
 
+Work = list[tuple[Tile, Kernel]]
+
+
 class SegmentAttention:
     """The attention of one forest, for the layers with one window."""
 
     def __init__(self, shape: Shape, window: int | None, device: torch.device) -> None:
         self._shape, self._window, self._device = shape, window, device
-        self._tiles: dict[bool, list[Tile]] = {}
+        self._work: dict[tuple[object, ...], Work] = {}
 
     def __call__(
         self, q: Tensor, k: Tensor, v: Tensor, *, scale: float, softcap: float | None, sinks: Tensor | None
     ) -> Tensor:
         """From [1, heads, tokens, D] to the same."""
         with torch.autocast(q.device.type, enabled=False):
-            fused = q.device.type == "cpu" and softcap is None and flash_works()
-            if fused not in self._tiles:
-                self._tiles[fused] = list(self._cut(fused))
-            kernel = FlashKernel(scale) if fused else PlainKernel(scale, softcap)
+            layer = (q.dtype, scale, softcap)
+            if layer not in self._work:
+                self._work[layer] = list(self._plan(*layer))
             size = v.shape[-1]
             q, k, v = (_for_kernel(tensor, max(size, q.shape[-1])) for tensor in (q, k, v))
-            out: Tensor = _Merged.apply(q, k, v, sinks, self._tiles[fused], kernel)  # type: ignore[no-untyped-call]
+            out: Tensor = _Merged.apply(q, k, v, sinks, self._work[layer])  # type: ignore[no-untyped-call]
         return out if out.shape[-1] == size else out[..., :size]
 
-    def _cut(self, fused: bool) -> Iterator[Tile]:
+    def _plan(self, dtype: torch.dtype, scale: float, softcap: float | None) -> Iterator[tuple[Tile, Kernel]]:
+        fused = self._device.type == "cpu" and softcap is None and flash_works()
+        blocked = fused and dtype == torch.float32 and onednn.onednn_is_faster()
         for start, stop, end in self._shape.segments:
-            if self._window is not None:
-                for keys in _blocks(start, stop, BLOCK):
-                    yield self._in_window(keys, end, self._window)
-            elif not fused:
-                yield from (Tile(slice(keys.start, end), keys) for keys in _blocks(start, stop, BLOCK))
+            kernel: Kernel = FlashKernel(scale) if fused else PlainKernel(scale, softcap)
+            if self._window is not None or not fused:
+                blocks = _blocks(start, stop, BLOCK)
+            elif blocked and stop - start >= onednn.LEAST_KEYS:
+                kernel, blocks = onednn.OneDnnKernel(scale), _blocks(start, stop, onednn.KEYS)
             else:
-                tall = min(stop, end - SHORT_TILE)
-                if tall > start:
-                    yield Tile(slice(start, end), slice(start, tall))
-                yield from (Tile(slice(keys.start, end), keys) for keys in _blocks(max(start, tall), stop, 2 * BLOCK))
+                tall = max(start, min(stop, end - SHORT_TILE))
+                blocks = _blocks(start, tall, end) + _blocks(tall, stop, 2 * BLOCK)
+            for keys in blocks:
+                yield self._tile(keys, end), kernel
 
-    def _in_window(self, keys: slice, end: int, window: int) -> Tile:
+    def _tile(self, keys: slice, end: int) -> Tile:
+        if (window := self._window) is None:
+            return Tile(slice(keys.start, end), keys)
         distances = self._shape.positions[keys.start : end] - self._shape.positions[keys.start]
         near = np.flatnonzero(distances < keys.stop - keys.start - 1 + window)
         queries: slice | Tensor = slice(keys.start, keys.start + len(near))
@@ -82,20 +89,12 @@ class SegmentAttention:
 
 class _Merged(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        sinks: Tensor | None,
-        tiles: list[Tile],
-        kernel: FlashKernel | PlainKernel,
-    ) -> Tensor:
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, work: Work) -> Tensor:
         out = _zeros_like(q)
         lse = out.new_full(q.shape[:3], -torch.inf)
         if sinks is not None:  # a sink is a key that every query sees, with a value of zero
             lse[:] = sinks.view(1, -1, 1)
-        for tile in tiles:
+        for tile, kernel in work:
             rows, keys = tile.queries, tile.keys
             tile_out, tile_lse = kernel.forward(q[:, :, rows], k[:, :, keys], v[:, :, keys], tile.visible())
             share = torch.sigmoid(tile_lse - lse[:, :, rows]).unsqueeze(-1)
@@ -103,7 +102,7 @@ class _Merged(torch.autograd.Function):
             lse[:, :, rows] = torch.logaddexp(lse[:, :, rows], tile_lse)
         out = out.to(q.dtype)
         ctx.save_for_backward(q, k, v, sinks, out, lse)
-        ctx.tiles, ctx.kernel = tiles, kernel
+        ctx.work = work
         return out
 
     @staticmethod
@@ -111,16 +110,16 @@ class _Merged(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, sinks, out, lse = ctx.saved_tensors
         d_q, d_k, d_v = _zeros_like(q), _zeros_like(k), _zeros_like(v)
-        for tile in ctx.tiles:
+        for tile, kernel in ctx.work:
             rows, keys = tile.queries, tile.keys
             inputs = (q[:, :, rows], k[:, :, keys], v[:, :, keys], out[:, :, rows], lse[:, :, rows])
-            tile_q, d_k[:, :, keys], d_v[:, :, keys] = ctx.kernel.backward(d_out[:, :, rows], *inputs, tile.visible())
+            tile_q, d_k[:, :, keys], d_v[:, :, keys] = kernel.backward(d_out[:, :, rows], *inputs, tile.visible())
             d_q[:, :, rows] += tile_q
         d_sinks = None
         if ctx.needs_input_grad[3]:
             weights = (sinks.view(1, -1, 1) - lse).exp()
             d_sinks = -(weights * (d_out.to(lse.dtype) * out).sum(-1)).sum((0, 2)).view_as(sinks)
-        return d_q, d_k, d_v, d_sinks, None, None
+        return d_q, d_k, d_v, d_sinks, None
 
 
 def _blocks(start: int, stop: int, size: int) -> list[slice]:

@@ -2,6 +2,7 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from datetime import timedelta
 
+import pytest
 import torch
 import torch.distributed as dist
 from peft import LoraConfig, get_peft_model
@@ -51,6 +52,7 @@ def compare_on_rank(rank, store):
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_two_sharded_ranks_have_the_unmerged_gradients_of_one(tmp_path):
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as ranks:
         list(ranks.map(compare_on_rank, range(2), [tmp_path / "store"] * 2))
