@@ -97,7 +97,7 @@ class FleetSession:
                 return False
             await connection.execute(
                 f"""UPDATE _versions v SET state = CASE WHEN {UNDONE} THEN 'abandoned' ELSE 'retired' END,
-                        problem = CASE WHEN {UNDONE} THEN 'undone by a rollback' END
+                        problem = CASE WHEN {UNDONE} THEN problem END
                     WHERE version >= (SELECT version FROM _versions WHERE state = 'live') AND version < $1
                         AND state IN ('live', 'pending', 'ready', 'promoted')""",
                 version,

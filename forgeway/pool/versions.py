@@ -61,6 +61,11 @@ class Versions:
             problem: str | None = await tx.value("SELECT problem FROM _versions WHERE version = :v", v=version)
             return problem
 
+    async def has_gateway(self) -> bool:
+        """Whether one is running, to put a promoted version live."""
+        async with self._database.transaction() as tx:
+            return bool(await tx.value("SELECT EXISTS (SELECT FROM _leases WHERE expires_at > now())"))
+
     async def promote(self, version: int) -> None:
         """Have the gateways serve a version that is newer than the live one. A failed one is tried again."""
         async with self._database.transaction() as tx:
@@ -96,8 +101,8 @@ class Versions:
             if (await newest_version(tx)).version == to:
                 raise Conflict(f"version {to} is the newest, so there is nothing to undo; name an earlier one")
             await tx.run(
-                """UPDATE _versions SET state = 'abandoned', problem = :problem
-                   WHERE version > :to AND state NOT IN ('live', 'abandoned')""",
+                """UPDATE _versions SET state = CASE state WHEN 'live' THEN state ELSE 'abandoned' END, problem = :problem
+                   WHERE version > :to AND state <> 'abandoned'""",
                 to=to,
                 problem=jsontext.storable(problem or f"undone by a rollback to version {to}"),
             )

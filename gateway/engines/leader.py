@@ -23,6 +23,8 @@ from .steward import Steward
 log = logging.getLogger(__name__)
 
 RENEW_SECONDS = 1.0
+GRACE_SECONDS = 0.5
+"""A version stays loaded this long after its last lease: a gateway that has just read it as live is about to lease it."""
 STRAGGLER_SECONDS = 10.0
 """Once one engine has an adapter, the others are waited for this long. A late one gets no calls until it has it."""
 
@@ -44,6 +46,7 @@ class Leader:
         self._stewards: dict[str, Steward] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._wanted: dict[int, Version] = {}
+        self._wanted_until: dict[int, float] = {}
         self._release: tuple[int, str] | None = None
         self._unproven_at = 0.0
         self._published_at = 0.0
@@ -89,7 +92,10 @@ class Leader:
         return engines != state.engines
 
     async def _read_versions(self, numbers: set[int]) -> None:
-        found = [self._wanted.get(number) or await self._pool.versions.get(number) for number in sorted(numbers)]
+        now = time.monotonic()
+        self._wanted_until = {number: until for number, until in self._wanted_until.items() if until > now}
+        self._wanted_until |= dict.fromkeys(numbers, now + GRACE_SECONDS)
+        found = [self._wanted.get(number) or await self._pool.versions.get(number) for number in self._wanted_until]
         self._wanted = {version.version: version for version in found if version and not is_pruned(version)}
 
     def _staff(self, roles: Mapping[str, Role], state: FleetState) -> None:

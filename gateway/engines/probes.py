@@ -8,10 +8,12 @@ import secrets
 import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from pathlib import PurePosixPath
 from typing import Any
 
 import msgspec
 
+from forgeway.settings import EngineSettings
 from forgeway.types import Probe
 
 from ..text import Codec
@@ -39,6 +41,7 @@ class _Cards(msgspec.Struct):
 
 @dataclass
 class Findings:
+    built_in: bool = False
     logprobs: Logprobs = "unknown"
     faults: list[str] = field(default_factory=list)
     """What is known to spoil training. No trained version is served by an engine that has one."""
@@ -54,6 +57,13 @@ async def read_models(client: EngineClient, model: str) -> tuple[Card, set[str]]
         raise EngineError("lists no model", 502)
     base = next((card for card in bases if model in (card.id, card.root)), bases[0])
     return base, {card.id for card in cards if card is not base}
+
+
+def outage(error: Exception, settings: EngineSettings) -> str:
+    if isinstance(error, EngineError) and error.status in (401, 403):
+        return f"{error}; set engine.api_key to its --api-key"
+    start = "start it with `forgeway engine`" if settings.built_in else "start it"
+    return f"{error}; {start}, or correct engine.urls"
 
 
 def question(model: str, prompt: Sequence[int] | str, **values: Any) -> dict[str, Any]:
@@ -76,23 +86,36 @@ def dig(answer: Any, *path: str | int) -> Any:
     return answer
 
 
-async def examine(client: EngineClient, base: Card, codec: Codec) -> Findings:
+async def examine(client: EngineClient, base: Card, codec: Codec, model: str) -> Findings:
     """The probes that every engine gets when it joins."""
-    found = Findings()
+    found = Findings(doubts=card_doubts(base, model))
     prompt = codec.encode_text(PROMPT)
     try:
         found.doubts += filter(None, [await check_capture(client, base.id, prompt)])
         found.logprobs = await kind_of_logprobs(client, base.id, prompt)
         if problem := LOGPROBS_PROBLEMS[found.logprobs]:
             (found.doubts if found.logprobs == "unknown" else found.faults).append(problem)
-        # The built-in engine's cache is our own, and on a CPU this probe takes seconds.
-        if not str(await client.optional("/version", "version")).startswith("forgeway"):
+        found.built_in = await is_built_in(client)
+        if not found.built_in:  # its cache is our own, and on a CPU this probe takes seconds
             isolated = await is_cache_isolated(client, base, prompt)
             if problem := ISOLATION_PROBLEMS[isolated]:
                 (found.doubts if isolated is None else found.faults).append(problem)
     except EngineError as error:
         found.doubts.append(f"could not be probed: it {error}; run `forgeway doctor`")
     return found
+
+
+async def is_built_in(client: EngineClient) -> bool:
+    return str(await client.optional("/version", "version")).startswith("forgeway")
+
+
+def card_doubts(base: Card, model: str) -> list[str]:
+    doubts = []
+    if base.root and PurePosixPath(model).name not in (PurePosixPath(base.id).name, PurePosixPath(base.root).name):
+        doubts.append(f"serves {base.root!r}, but `model` is {model!r}; they must be the same model")
+    if base.max_model_len is None:
+        doubts.append(f"does not give its context limit, so {ASSUMED_LIMIT} is assumed; use vLLM")
+    return doubts
 
 
 async def check_capture(client: EngineClient, model: str, prompt: list[int]) -> str | None:

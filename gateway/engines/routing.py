@@ -72,7 +72,7 @@ class Router:
                 if url in cached:
                     cached[url] = max(cached[url], min(tokens, most))
         # Another gateway had the episode's last call, and other things being equal it chose the same home.
-        if keys[0][0] not in self._seen:
+        if generation.episode_id not in self._seen:
             cached[home] = max(cached[home], generation.shared_tokens)
         paces = [load.log_pace for load in loads.values() if load.log_pace is not None]
         usual = sum(paces) / len(paces) if paces else 0.0
@@ -88,6 +88,7 @@ class Router:
             return cost(prefill=prefill(url), backlog=load.backlog, calls=calls, slowness=slowness), url != home
 
         url = min(loads, key=total)
+        self._seen[generation.episode_id] = {}
         load = loads[url]
         return Route(url, prompt_tokens - cached[url], prefill(url), load.backlog, load.calls + load.elsewhere, keys)
 

@@ -5,10 +5,10 @@ Nothing is believed across an outage. An engine that failed a health check, or h
 
 import asyncio
 import logging
+import os
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from forgeway.settings import Settings
 from forgeway.types import Probe, Version
@@ -95,7 +95,7 @@ class Steward:
         if not self.examined and time.monotonic() - self._met_at < PROBE_SECONDS:
             return Status()
         found = self._findings or probes.Findings()
-        warnings = [*found.faults, *found.doubts, *_card_doubts(self._base, self._settings.model), self._draft_problem]
+        warnings = [*found.faults, *found.doubts, self._draft_problem]
         foreign = self.weights != 0 and not self._full
         return Status(
             state="swapping" if self.swapping_to else "up",
@@ -140,9 +140,7 @@ class Steward:
             await asyncio.sleep(pause)
 
     def _report_down(self, error: Exception) -> None:
-        locked = isinstance(error, EngineError) and error.status in (401, 403)
-        start = "start it with `forgeway engine`" if self._settings.engine.built_in else "start it"
-        problem = self._say(f"{error}; " + ("set engine.api_key" if locked else f"{start}, or correct engine.urls"))
+        problem = self._say(probes.outage(error, self._settings.engine))
         if self._problem is None:
             log.warning("%s", problem)
         self._problem = problem
@@ -189,8 +187,8 @@ class Steward:
             await self._wake.wait()
 
     async def _examine(self, base: probes.Card) -> None:
-        self._findings = await probes.examine(self._client, base, self._codec)
-        for text in (*self._findings.faults, *self._findings.doubts, *_card_doubts(base, self._settings.model)):
+        self._findings = await probes.examine(self._client, base, self._codec, self._settings.model)
+        for text in (*self._findings.faults, *self._findings.doubts):
             log.warning("%s", self._say(text))
 
     async def _tend_adapters(self, base: probes.Card) -> None:
@@ -245,16 +243,17 @@ class Steward:
         if live is None or live.path in (None, self._draft) or self._live not in self.status().serves:
             return
         self._draft, folder = live.path, Path(str(live.path), "draft")
-        with suppress(OSError):
-            if not await asyncio.to_thread(folder.is_dir):
-                return
-            try:
-                await weights.load_draft(self._client, folder)
-                self._draft_problem = None
-            except Refused as refusal:
-                if self._draft_problem is None:
-                    log.warning("%s", self._say(str(refusal)))
-                self._draft_problem = str(refusal)
+        # The gateway need not see the weights folder, nor have the trainer's settings; either tells of a draft.
+        has_draft = self._settings.train.draft_model or await asyncio.to_thread(os.path.isdir, folder)
+        if not has_draft or (self._findings and self._findings.built_in):
+            return
+        try:
+            await weights.load_draft(self._client, folder)
+            self._draft_problem = None
+        except Refused as refusal:
+            if self._draft_problem is None:
+                log.warning("%s", self._say(str(refusal)))
+            self._draft_problem = str(refusal)
 
     def _require_no_fault(self) -> None:
         if self._findings and self._findings.faults:
@@ -268,12 +267,3 @@ class Steward:
 
     def _say(self, text: str) -> str:
         return f"engine {self._client.url} {text}"
-
-
-def _card_doubts(base: probes.Card, model: str) -> list[str]:
-    doubts = []
-    if base.root and PurePosixPath(model).name not in (PurePosixPath(base.id).name, PurePosixPath(base.root).name):
-        doubts.append(f"serves {base.root!r}, but `model` is {model!r}; they must be the same model")
-    if base.max_model_len is None:
-        doubts.append(f"does not give its context limit, so {probes.ASSUMED_LIMIT} is assumed; use vLLM")
-    return doubts

@@ -66,6 +66,7 @@ class ScriptedEngine:
     bare: only /health, /v1/models and /v1/completions, and every probe gets 500.  down: everything gets 500.
     raw_logprobs.  no_lora: runtime loading is off.  blind: it does not see the weights folder.
     inert: new weights load and change nothing.  leaky_cache: the cache ignores salts and adapters.
+    other_tokenizer.  bad_speculation: every second sampled token has a wrong logprob.
     """
 
     def __init__(self, model=SMOLLM2, max_model_len=8192, *, faults=(), port=0, shared_cache=None):
@@ -163,8 +164,6 @@ class ScriptedEngine:
                 return _json({"version": "0.32.0"})
             case "/metrics":
                 return web.Response(text=f'vllm:num_requests_running{{engine="0"}} {self.running}\n')
-            case "/tokenize":
-                return _json({"tokens": self.encode(body["prompt"])})
             case "/weight_info":
                 return _json({"weight_version": self._label})
             case "/is_paused":
@@ -202,11 +201,15 @@ class ScriptedEngine:
             return None
         if "inert" in self.faults:
             return unchanged
+        if Path(folder).name.startswith("doctor-"):
+            return "canary"
         scripted = Path(folder, "scripted")
         return scripted.read_text() if scripted.exists() else Path(folder)
 
     async def _complete(self, request, body):
         prompt, is_probe = body["prompt"], body.get("user") == "forgeway-probe"
+        if isinstance(prompt, str):
+            prompt = body["prompt"] = self.encode(prompt)[:: -1 if "other_tokenizer" in self.faults else 1]
         if self.paused:
             return _error(503, "the engine is paused")
         if self.weights is None:
@@ -247,6 +250,8 @@ class ScriptedEngine:
         prompt = body["prompt"]
         ids, text, finish_reason = self._sample(body, reply)
         logprobs = scripted_logprobs(prompt, ids, str(weights)) if reply.logprobs is None else reply.logprobs
+        if "bad_speculation" in self.faults:
+            logprobs = [logprob - 9 * (at % 2) for at, logprob in enumerate(logprobs)]
         usage = {"prompt_tokens": len(prompt), "completion_tokens": len(ids)}
         usage["prompt_tokens_details"] = {"cached_tokens": self._cached(body)}
         if body.get("stream"):

@@ -1,0 +1,70 @@
+"""`forgeway promote` and `forgeway rollback`."""
+
+import asyncio
+import time
+from typing import Annotated
+
+import typer
+
+from ..errors import ForgewayError
+from ..pool import Pool, open_pool
+from ..settings import Settings, load_settings
+from . import options
+from .terminal import printable
+
+Number = Annotated[int, typer.Argument(metavar="N", min=0, help="The version's number.")]
+Wait = Annotated[float, typer.Option("--wait", min=0, help="How many seconds to wait for it to go live.")]
+
+
+def promote(
+    version: Number,
+    wait: Wait = 120,
+    config: options.Config = None,
+    experiment: options.Experiment = None,
+    home: options.Home = None,
+    database_url: options.DatabaseUrl = None,
+) -> None:
+    """Serve a version that is newer than the live one: one that is ready, held or failed."""
+    settings = load_settings(config, {"experiment": experiment, "home": home, "database_url": database_url})
+    asyncio.run(_promote(settings, version, wait))
+
+
+def rollback(
+    version: Number,
+    wait: Wait = 120,
+    config: options.Config = None,
+    experiment: options.Experiment = None,
+    home: options.Home = None,
+    database_url: options.DatabaseUrl = None,
+) -> None:
+    """Go on from an earlier version's weights and optimizer. Groups sampled from the later ones are dropped."""
+    settings = load_settings(config, {"experiment": experiment, "home": home, "database_url": database_url})
+    asyncio.run(_rollback(settings, version, wait))
+
+
+async def _promote(settings: Settings, version: int, wait: float) -> None:
+    async with open_pool(settings, create=False) as pool:
+        await pool.versions.promote(version)
+        await _follow(pool, version, wait)
+
+
+async def _rollback(settings: Settings, to: int, wait: float) -> None:
+    async with open_pool(settings, create=False) as pool:
+        made = await pool.versions.rollback(to)
+        print(f"version {made.version} has the weights of version {to}; the ones between are abandoned", flush=True)
+        await _follow(pool, made.version, wait)
+
+
+async def _follow(pool: Pool, number: int, seconds: float) -> None:
+    give_up = time.monotonic() + seconds
+    while (version := await pool.versions.get(number)) and version.state == "promoted":
+        if not await pool.versions.has_gateway():
+            print(f"version {number} goes live when a gateway starts")
+            return
+        if time.monotonic() >= give_up:
+            print(f"version {number} goes live once the engines hold it; `forgeway status` says what it waits for")
+            return
+        await asyncio.sleep(0.1)
+    if version and version.state in ("failed", "abandoned"):
+        raise ForgewayError(printable(f"version {number} is not served: {await pool.versions.problem(number)}"))
+    print(f"version {(await pool.versions.live()).version} is live")

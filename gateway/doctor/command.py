@@ -1,0 +1,163 @@
+"""`forgeway doctor`."""
+
+import asyncio
+import json
+from collections.abc import Awaitable
+from contextlib import ExitStack, aclosing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated
+
+import httpx
+import typer
+
+from forgeway.commands import options
+from forgeway.commands.terminal import printable
+from forgeway.errors import ForgewayError
+from forgeway.pool import open_pool
+from forgeway.pool.embedded import EmbeddedPostgres
+from forgeway.settings import Settings, load_settings
+from forgeway.types import Version
+
+from ..engines import probes, weights
+from ..engines.addresses import read_addresses
+from ..engines.client import EngineClient, EngineError, open_transport
+from ..text import Codec
+from .canary import canary
+from .checks import Finding, Patient
+
+
+@dataclass
+class Report:
+    quiet: bool = False
+    trained: bool = False
+    """Until a version has been trained, calls are served whatever the probes find, so a finding is only a warning."""
+    lines: list[dict[str, str]] = field(default_factory=list)
+
+    def add(self, check: str, result: str, text: str) -> None:
+        self.lines.append({"check": check, "result": result, "text": text})
+        if not self.quiet:
+            print(printable(f"{result:<9}{check:<14}{text}"), flush=True)
+
+    async def run(self, check: str, url: str, checking: Awaitable[str]) -> None:
+        bad = "failed" if self.trained else "warning"
+        try:
+            self.add(check, "ok", f"engine {url} {await checking}")
+        except (Finding, weights.Refused) as finding:
+            self.add(check, bad, f"engine {url} {finding}")
+        except EngineError as error:
+            self.add(check, bad, f"engine {url} {error}; start it as `forgeway engine --print-vllm-command` prints")
+
+    def count(self, result: str) -> int:
+        return sum(line["result"] == result for line in self.lines)
+
+
+def doctor(
+    strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 after a warning too.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
+    config: options.Config = None,
+    model: options.Model = None,
+    experiment: options.Experiment = None,
+    home: options.Home = None,
+    database_url: options.DatabaseUrl = None,
+    engine_url: options.EngineUrls = None,
+) -> None:
+    """Probe the model, the database and every engine, and name the fix for whatever is wrong. Safe during a run."""
+    flags = {"model": model, "experiment": experiment, "home": home, "database_url": database_url}
+    report = Report(quiet=as_json)
+    asyncio.run(examine(load_settings(config, flags | {"engine.urls": engine_url or None}), report))
+    failed, warnings = report.count("failed"), report.count("warning")
+    summary = f"\n{report.count('ok')} ok, {warnings} with a warning, {failed} failed"
+    print(json.dumps(report.lines, indent=2) if as_json else summary)
+    if failed or (strict and warnings):
+        raise typer.Exit(1)
+
+
+async def examine(settings: Settings, report: Report, codec: Codec | None = None) -> None:
+    live = await _check_database(settings, report)
+    try:
+        codec = codec or Codec.load(settings.model, template_kwargs=settings.gateway.chat_template_kwargs)
+    except ForgewayError as error:
+        report.add("model", "failed", str(error))
+        return
+    report.add(
+        "model", "ok", f"{settings.model} has a tokenizer and a chat template; replies are read as {codec.format}"
+    )
+    roles = read_addresses(settings.engine)
+    if not roles:
+        report.add("engine", "failed", "no engine is listed; add one to engine.urls_file")
+    async with aclosing(open_transport()) as transport:
+        patients = [one for url in roles if (one := await _admit(url, transport, settings, codec, report))]
+        with ExitStack() as stack:
+            folder = None
+            try:
+                folder = stack.enter_context(canary(settings)) if patients and settings.train.lora_rank else None
+            except ForgewayError as error:
+                report.add("adapter", "warning", str(error))
+            for patient in patients:
+                await _check_engine(patient, folder, live, report)
+        decoders = [patient for patient in patients if roles[patient.client.url] == "decode"]
+        for patient in patients:
+            url = patient.client.url
+            if settings.engine.shared_cache and patient is not patients[0]:
+                await report.run("shared cache", url, patient.shared_cache(patients[0]))
+            if decoders and roles[url] == "prefill":
+                await report.run("prefill", url, patient.handover(decoders[0]))
+
+
+async def _check_database(settings: Settings, report: Report) -> Version | None:
+    if not settings.database_url and not EmbeddedPostgres(settings.home).exists:
+        report.add("database", "ok", f"there is none yet; the first start makes one in {settings.home}")
+        return None
+    try:
+        async with open_pool(settings, create=False) as pool:
+            live, newest = await pool.versions.live(), await pool.versions.newest()
+            report.trained = newest.version > 0
+            report.add("database", "ok", f"{pool.database.address} answers; version {live.version} is live")
+            if newest.state == "failed":
+                problem = await pool.versions.problem(newest.version)
+                report.add("version", "failed", f"version {newest.version} is not served: {problem}")
+            return live
+    except ForgewayError as error:
+        if "has no experiment" in str(error):
+            report.add("database", "ok", f"it answers; the first start makes the experiment {settings.experiment!r}")
+        else:
+            report.add("database", "failed", str(error))
+        return None
+
+
+async def _admit(
+    url: str, transport: httpx.AsyncBaseTransport, settings: Settings, codec: Codec, report: Report
+) -> Patient | None:
+    client = EngineClient(url, transport, settings.engine)
+    try:
+        base, adapters = await probes.read_models(client, settings.model)
+        label = await client.optional("/weight_info", "weight_version")
+    except EngineError as error:
+        if settings.engine.built_in and error.unsent:
+            report.add("engine", "warning", "the built-in engine is not running; `forgeway up` starts it")
+        else:
+            report.add("engine", "failed", f"engine {url} {probes.outage(error, settings.engine)}")
+        return None
+    if label == weights.UNPROVEN:
+        report.add("engine", "warning", f"engine {url} is in the middle of a swap, which a gateway ends; try again")
+        return None
+    return Patient(client, base, adapters, label, settings, codec)
+
+
+async def _check_engine(patient: Patient, canary_folder: Path | None, live: Version | None, report: Report) -> None:
+    url, train = patient.client.url, patient.settings.train
+    await report.run("engine", url, patient.model())
+    await report.run("token ids", url, patient.token_ids())
+    await report.run("logprobs", url, patient.logprobs())
+    await report.run("tokenizer", url, patient.tokenizer())
+    await report.run("speculation", url, patient.speculation())
+    await report.run("cache", url, patient.cache())
+    if canary_folder:
+        await report.run("adapter", url, patient.adapter(canary_folder))
+    if not train.lora_rank:
+        await report.run("swaps", url, patient.swap_routes())
+    if live and live.probe:
+        await report.run("version", url, patient.version(live))
+    if train.draft_model:
+        await report.run("draft", url, patient.draft())
