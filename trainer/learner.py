@@ -105,9 +105,7 @@ class Learner:
         if self.draft:
             self._copies.append(Copy(folders.DRAFT, self.draft.optimizer.snapshot(), self.draft.network.files))
         if not all(self._ranks.compute.gather(all(map(math.isfinite, logprobs)))):
-            raise ForgewayError(
-                "an update left weights whose logprobs are not finite, so it was not saved; lower the learning rate"
-            )
+            raise StepFailed("its update gave logprobs that are not finite; lower the learning rate")
         return Probe(ids=self._probe_ids, logprobs=logprobs, base_logprobs=self._base_logprobs)
 
     def write(self, folder: Path) -> str | None:
@@ -199,6 +197,7 @@ class Learner:
             # The other ranks are inside a collective that this one has left, and only a restart frees them.
             if lowered:
                 with suppress(OSError):
+                    folders.make_root(self._budget_file.parent)
                     self._budget_file.write_text(str(lowered.tokens))
             cause = "it will use fewer tokens at a time" if lowered else too_long
             raise ForgewayError(

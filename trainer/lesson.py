@@ -27,7 +27,7 @@ _MASKED = -9999
 
 
 class StepFailed(Exception):
-    """No update can be made from this lesson. The weights and the optimizer are as they were."""
+    """No version can be made from this lesson. Every rank raises it alike."""
 
 
 @dataclass(frozen=True)

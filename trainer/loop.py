@@ -82,6 +82,7 @@ class _Loop:
         lesson, metrics = outcome
 
         started = time.monotonic()
+        self._store.let_go()
         await self._team.compute(Learner.update, self._settings.train.learning_rate)
         probe = await self._team.compute(Learner.snapshot)
         metrics["seconds"] += time.monotonic() - started

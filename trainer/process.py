@@ -51,7 +51,8 @@ def run_process(settings: Settings, job: Job, *, status_if_stopped: int) -> NoRe
 async def lead(settings: Settings, job: Job, team: Team) -> None:
     fingerprint = tokenizer_fingerprint(load_tokenizer(settings.model).backend_tokenizer)
     progress = Progress(doing="starting")
-    async with open_pool(settings) as pool, pool.trainer_seat(lambda: asdict(progress)) as seat:
+    limit = {"max_steps": settings.train.max_steps}
+    async with open_pool(settings) as pool, pool.trainer_seat(lambda: asdict(progress) | limit) as seat:
         await patiently(lambda: pool.check_identity(tokenizer=fingerprint, lora_rank=settings.train.lora_rank))
         await job(pool, seat, team, progress)
     await team.dismiss()

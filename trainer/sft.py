@@ -73,6 +73,8 @@ async def fine_tune(recipe: Recipe, pool: Pool, seat: Seat, team: Team, progress
                 trained.update(ids)
                 log.info("batch %d of %d: %s", number, len(batches), _SUMMARY.format_map(metrics))
         after = await held_out_loss()
+        await team.compute(Learner.forget_moments)
+        probe = await team.compute(Learner.snapshot)
     except StepFailed as failure:
         raise ForgewayError(f"no version was made: a batch cannot be trained, because {failure}") from None
     if lessons.too_long:
@@ -81,8 +83,7 @@ async def fine_tune(recipe: Recipe, pool: Pool, seat: Seat, team: Team, progress
         raise ForgewayError("no version was made: these episodes have no call to train on; see calls.excluded")
 
     progress.doing = "saving the fine-tuned weights"
-    await team.compute(Learner.forget_moments)
-    weights = await store.save("sft", await team.compute(Learner.snapshot))
+    weights = await store.save("sft", probe)
     version = await patiently(lambda: seat.steps.commit_offline(weights, parent=parent.version))
     if version is None:
         await store.discard(weights.path)

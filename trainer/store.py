@@ -51,6 +51,10 @@ class Store:
     def holds(self, version: Version) -> bool:
         return self._held == [version.path]
 
+    def let_go(self) -> None:
+        """Before the learner's weights change."""
+        self._held = []
+
     async def start_from(self, version: Version) -> bool:
         """False if its folder is damaged, and a rollback has put another version in its place."""
         if self.holds(version):
@@ -75,8 +79,8 @@ class Store:
                 return Weights(path=folder, lora_rank=self._pool.settings.train.lora_rank, probe=probe)
             if not self._progress.problem:
                 self._progress.problem = (
-                    f"the trainer cannot write to {self._root} ({reason}); make room there, and it goes on by itself; "
-                    "train.keep_versions limits the room that it takes"
+                    f"the trainer cannot write to {self._root} ({reason}); make room there (see train.keep_versions) "
+                    "or make it writable, and it goes on by itself"
                 )
                 log.error("%s", self._progress.problem)
             await self.discard(folder)

@@ -82,7 +82,7 @@ async def find_candidates(
             imported=imported,
             domains=[jsontext.storable(domain) for domain in domains],
         )
-    return [Candidate(*row) for row in rows]
+    return [Candidate(row.id, row.domain, row.task) for row in rows]
 
 
 async def load_demonstrations(database: Database, episode_ids: Sequence[str]) -> list[Call]:

@@ -28,7 +28,9 @@ MOST_PROBLEMS = 10
 
 
 def import_episodes(
-    files: Annotated[list[Path], typer.Argument(help="JSON or JSONL files of episodes in OpenAI's chat format.")],
+    files: Annotated[
+        list[Path], typer.Argument(help="JSON, JSONL or Parquet files of episodes in OpenAI's chat format.")
+    ],
     tools: Annotated[Path | None, typer.Option(help="A JSON array of tools, for episodes that list none.")] = None,
     reward: Annotated[float | None, typer.Option(help="The reward of episodes that have none.")] = None,
     domain: Annotated[str | None, typer.Option(help="Of episodes that name none. Absent: the file's name.")] = None,
@@ -48,6 +50,7 @@ def import_episodes(
         template_kwargs=settings.gateway.chat_template_kwargs,
         keep_reasoning=settings.gateway.reasoning == "keep",
     )
+    assert isinstance(codec, WritingCodec)
     default_tools = read_json(tools) if tools else None
     console = Console(stderr=True)
     # Episodes wait on disk until all are checked, so a JSONL file may be larger than memory.

@@ -1,7 +1,8 @@
-"""The records of a JSON or JSONL file. Its content says which it is, whatever its name."""
+"""The records of a JSON, JSONL or Parquet file. Its content says which it is, whatever its name."""
 
 import codecs
 import gzip
+import importlib
 import io
 import json
 import zlib
@@ -33,6 +34,9 @@ class Record(NamedTuple):
 
 def read_records(path: Path) -> Iterator[Record]:
     with _opened(path) as file:
+        if file.buffer.peek(4)[:4] == b"PAR1":  # type: ignore[attr-defined]
+            yield from _rows(path)
+            return
         lines = ((number, text) for number, line in enumerate(file, 1) if (text := line.strip(_BLANK)))
         number, text = next(lines, (0, ""))
         if not text:
@@ -84,6 +88,19 @@ def _document(path: Path, text: str) -> Iterator[Record]:
             raise ForgewayError(f"{path}{where}: {_not_json(error)}. Nothing was imported") from None
         yield from _unpacked(value, f"line {line + text.count(chr(10), previous, start)}")
         line += text.count("\n", previous, end)
+
+
+def _rows(path: Path) -> Iterator[Record]:
+    try:
+        parquet: Any = importlib.import_module("pyarrow.parquet")
+    except ModuleNotFoundError:
+        raise ForgewayError(f"{path} is Parquet, which needs pyarrow; run: pip install pyarrow") from None
+    try:
+        rows = (row for batch in parquet.ParquetFile(path).iter_batches(64) for row in batch.to_pylist())
+        for index, row in enumerate(rows):
+            yield Record(f"index {index}", json.loads(json.dumps(row, default=str)))  # times and bytes become text
+    except (ValueError, NotImplementedError) as error:
+        raise ForgewayError(f"cannot read {path}: {error}") from None
 
 
 def _unpacked(value: Any, place: str) -> Iterator[Record]:

@@ -92,7 +92,9 @@ def _metadata(record: dict[str, Any]) -> dict[str, Any]:
     """Nested fields of the record's own may be large, or hold the task's answer."""
     own = {key: value for key, value in record.items() if key not in _READ and isinstance(value, str | int | float)}
     given = _unquoted(record.get("metadata"))
-    return own | (given if isinstance(given, dict) else {})
+    metadata = own | (given if isinstance(given, dict) else {})
+    metadata.pop("sft_version", None)  # it names a version of the experiment that exported the episode
+    return metadata
 
 
 def _digest(value: object) -> str:

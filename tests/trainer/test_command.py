@@ -1,3 +1,4 @@
+import asyncio
 import signal
 from pathlib import Path
 
@@ -6,8 +7,18 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
+from forgeway.errors import ForgewayError
 from tests.support.forests import plain_logprobs
-from tests.support.training import add_group, exit_status, random_group, rows, trainer_process, until
+from tests.support.training import (
+    add_group,
+    exit_status,
+    random_group,
+    rows,
+    run_trainer,
+    saved_weights,
+    trainer_process,
+    until,
+)
 
 METRICS = "reward_mean no_signal_fraction grad_norm entropy logprob_diff clip_fraction lag_mean truncated_fraction"
 
@@ -51,3 +62,28 @@ async def test_a_signal_ends_it_with_0_and_frees_its_batch_without_blame(new_poo
         assert "Traceback" not in process.output()
     assert await rows(pool, "SELECT state, attempts FROM _groups") == [("finished", 0)] * 2
     assert await rows(pool, "SELECT count(*) FROM _processes") == [(0,)]
+
+
+@pytest.mark.slow
+async def test_killed_again_and_again_it_reaches_the_weights_of_a_trainer_left_alone(new_pool):
+    calm, killed = [await new_pool(groups_per_step=1, max_steps=24) for _ in range(2)]
+    for pool in (calm, killed):
+        for seed in range(24):
+            await add_group(pool, random_group(seed))
+    await run_trainer(calm.settings)
+    for pause in (0, 0.03, 0.07, 0.12):
+        [(steps,)] = await rows(killed, "SELECT count(*) FROM steps")
+        with trainer_process(killed.settings) as process:
+            await until(killed, f"count(*) > {steps} FROM steps")
+            await asyncio.sleep(pause)
+            process.kill()
+    with trainer_process(killed.settings) as process:
+        assert await exit_status(process) == 0, process.output()
+    assert torch.equal(*[saved_weights((await pool.versions.newest()).path) for pool in (calm, killed)])
+    assert len(list(killed.settings.weights_dir.iterdir())) == 24
+
+
+async def test_a_missing_model_is_named_before_anything_is_started(tiny_settings, tmp_path):
+    with pytest.raises(ForgewayError, match=r"cannot load the model .* Set `model`"):
+        await run_trainer(tiny_settings.model_copy(update={"model": str(tmp_path)}))
+    assert not tiny_settings.home.exists()

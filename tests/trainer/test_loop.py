@@ -1,5 +1,6 @@
 import asyncio
 import errno
+import math
 import shutil
 import threading
 from pathlib import Path
@@ -206,6 +207,14 @@ async def test_a_group_that_no_step_can_take_is_dropped_and_its_neighbours_are_t
         (None, 2),
         (None, 2),
     ]
+
+
+async def test_an_update_that_breaks_the_weights_is_undone(filled, undisturbed, monkeypatch):
+    expected, pool = await undisturbed([0, 1]), await filled([0, 1])
+    update, rates = Learner.update, iter([1e-2, math.inf, 1e-2])
+    monkeypatch.setattr(Learner, "update", lambda learner, _: update(learner, next(rates)))
+    await run_trainer(pool.settings, max_steps=2)
+    assert torch.equal(await newest_weights(pool), expected)
 
 
 async def test_the_next_gradient_is_computed_while_a_slow_save_goes_on(filled, undisturbed, monkeypatch):

@@ -105,7 +105,6 @@ def test_two_ranks_in_bfloat16_come_close_to_float32(tiny_settings, tmp_path):
 
 
 def run_out_of_memory(settings, ranks):
-    settings.weights_dir.mkdir(parents=True, exist_ok=True)
     learner = Learner(settings, ranks)
     learner.restore(None)
     learner.network.model.register_forward_pre_hook(lambda *_: torch.empty(1 << 60, dtype=torch.uint8))

@@ -1,10 +1,13 @@
 import gzip
+import io
 import json
 import subprocess
 import sys
 from pathlib import Path
 
+import pyarrow
 import pytest
+from pyarrow import parquet
 
 from forgeway.errors import ForgewayError
 from forgeway.gateway.importing.command import import_episodes, read_episodes
@@ -109,6 +112,14 @@ def test_one_bad_record_keeps_the_good_ones_out_too(pooled):
 )
 def test_a_file_reads_the_same_however_it_was_saved(read, content):
     assert [episode.id for episode in read(content)] == [episode.id for episode in read(LINES)]
+
+
+def test_a_parquet_table_reads_as_its_rows_do(read):
+    table = io.BytesIO()
+    parquet.write_table(pyarrow.Table.from_pylist(RECORDS), table)
+    assert [episode.id for episode in read(table.getvalue())] == [episode.id for episode in read(LINES)]
+    with pytest.raises(ForgewayError, match="cannot read"):
+        read(table.getvalue()[:-9])
 
 
 def _with(**changes):
