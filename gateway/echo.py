@@ -18,6 +18,8 @@ from .conversation import Message, Tool, ToolCall
 
 DIGEST_BYTES = 12
 
+_CALL_FRAME = 400
+"""Characters for what surrounds the arguments of a call that is written into the text."""
 _WHOLE_FLOAT = re.compile(rb"\d(?:\.0\b|e)")
 _INLINE_REASONING = re.compile(r"<(think|thinking)>(.*?)</\1>\s*", re.DOTALL)
 
@@ -98,7 +100,9 @@ def appended_text(message: Message, reply: Message, overhang: str = "", tools: S
         pairs = zip(message.tool_calls, reply.tool_calls, strict=True)
         return "" if all(_same_call(echoed, sampled, tools) for echoed, sampled in pairs) else None
     if reply.tool_calls:
-        return "" if all(_spelt_out(call, rest) for call in reply.tool_calls) else None
+        # The model goes on from its own spelling, so the client's is never seen: it must not hold much else.
+        room = sum(2 * len(json.dumps(call.arguments)) + _CALL_FRAME for call in reply.tool_calls)
+        return "" if len(rest) <= room and all(_spelt_out(call, rest) for call in reply.tool_calls) else None
     if not rest.strip():
         return ""
     if not said:

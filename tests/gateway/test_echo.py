@@ -112,6 +112,10 @@ def test_a_call_written_into_the_text_needs_its_id_and_its_values(listing):
     assert appended(says(listing), calls('{"path": "a.py"}')) is None
 
 
+def test_a_call_written_into_the_text_hides_no_other_text():
+    assert appended(says("call_x_0 edit {}\n" + "The tool said so. " * 50), calls("{}")) is None
+
+
 def test_among_equal_replies_the_ids_decide():
     ids = [f"call_{n:027x}" for n in range(3)]
     replies = [Message("assistant", tool_calls=(ToolCall(echo.tool_call_id(one, 0), "edit", "{}"),)) for one in ids]
