@@ -94,7 +94,10 @@ class Versions:
             )
 
     async def rollback(self, to: int, *, problem: str | None = None) -> Version:
-        """A new version with the folder of `to`, optimizer included. It goes live even under manual promotion."""
+        """A new version with the folder of `to`, optimizer included.
+
+        It goes live even under manual promotion, unless a `problem` forced the rollback and `to` was never promoted.
+        """
         async with self._database.transaction() as tx:
             await lock_window(tx)
             await _usable(tx, to)
@@ -109,9 +112,12 @@ class Versions:
             await tx.run(
                 """INSERT INTO _versions (version, parent, step, state, path, lora_rank, probe)
                    SELECT (SELECT max(version) + 1 FROM _versions), version, (SELECT coalesce(max(step), 0) FROM _steps),
-                          'promoted', path, lora_rank, probe
+                          CASE WHEN CAST(:forced AS boolean) AND state IN ('pending', 'ready', 'held') THEN 'pending'
+                               ELSE 'promoted' END,
+                          path, lora_rank, probe
                    FROM _versions WHERE version = :to""",
                 to=to,
+                forced=problem is not None,
             )
             # Open groups may still sample from those weights; the window drops them when it comes to them.
             await tx.run(

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import httpx
 import msgspec
+from msgspec.structs import replace
 
 from forgeway.pool import Pool
 from forgeway.pool.fleet import FleetSession, FleetState
@@ -73,6 +74,9 @@ class Leader:
             self._release, self._unproven_at = release, time.monotonic()
 
         statuses = {url: steward.status() for url, steward in self._stewards.items()}
+        # Pruned between a gateway's look and its lease. The call must hear of it, or it would wait on.
+        gone = dict.fromkeys(self._wanted_until.keys() - self._wanted.keys(), "its folder has been pruned")
+        statuses = {url: replace(status, refused=status.refused | gone) for url, status in statuses.items()}
         engines = msgspec.json.encode(statuses).decode()
         if engines != state.engines or time.monotonic() - self._published_at > RENEW_SECONDS:
             held = {version for steward in self._stewards.values() for version in steward.holds()}

@@ -81,6 +81,8 @@ class Lease:
 
     def _choose(self, generation: Generation, links: Sequence[Link], tried: set[str]) -> tuple[Link, Route]:
         """Among the best class: not yet tried, then not failing lately, then in the decode role."""
+        if len(self._view.links) == 1:
+            return links[0], Route(links[0].client.url, 0, 0.0, 0.0, 0, [])
         now = time.monotonic()
         ranks = [(link.client.url in tried, link.shunned_until > now, link.role == "prefill") for link in links]
         best = min(ranks)

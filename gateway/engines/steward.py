@@ -97,8 +97,9 @@ class Steward:
         found = self._findings or probes.Findings()
         warnings = [*found.faults, *found.doubts, self._draft_problem]
         foreign = self.weights != 0 and not self._full
+        to_be_mended = self._full and self.weights is None and self.may_try(self._live)
         return Status(
-            state="swapping" if self.swapping_to else "up",
+            state="swapping" if self.swapping_to or to_be_mended else "up",
             serves={} if self.swapping_to or foreign else self._serves(self._base.id),
             refused={version: problem for version, (problem, _) in self._refused.items()},
             context_limit=self._base.max_model_len or probes.ASSUMED_LIMIT,

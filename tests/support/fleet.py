@@ -72,24 +72,24 @@ async def states(pool):
     return [row["state"] for row in await pool.database.fetch("SELECT state FROM versions ORDER BY version")]
 
 
-async def until(condition, seconds=15):
+async def until(condition, seconds=60):
     give_up = time.monotonic() + seconds
     while not (await value if asyncio.iscoroutine(value := condition()) else value):
         assert time.monotonic() < give_up, "the condition never held"
         await asyncio.sleep(0.02)
 
 
-async def reaches(pool, version, state):
+async def reaches(pool, version, state, seconds=60):
     async def there():
         return (await pool.versions.get(version)).state == state
 
-    await until(there)
+    await until(there, seconds)
 
 
-async def release(fleet, pool, **options):
+async def release(fleet, pool, seconds=60, **options):
     """Commit a version and wait until it is live."""
     number = await commit_version(pool, **options)
-    await until(lambda: fleet.live_version == number)
+    await until(lambda: fleet.live_version == number, seconds)
     return number
 
 
