@@ -44,10 +44,13 @@ def read_trajectory(record: Any, default_tools: Any) -> Trajectory:
         tools = _unquoted(record.get("tools")) or default_tools
         request = chat.read(body | {"model": "imported", "messages": raw, "tools": tools}).request
     except Refusal as refusal:
-        raise BadRecord(refusal.message.rstrip(".")) from None
+        roles = "; use system, developer, user, assistant or tool" if str(refusal.param).endswith(".role") else ""
+        raise BadRecord(refusal.message.rstrip(".") + roles) from None
     for index, message in enumerate(raw):
         if message.get("function_call"):
             raise BadRecord(f"messages[{index}] has the deprecated function_call; write it as tool_calls")
+        if message["role"] != "assistant" and "content" not in message:
+            raise BadRecord(f"messages[{index}] has no content; put its text there, or an empty string")
         if message.get("weight") not in (None, 0, 1):
             raise BadRecord(f"messages[{index}].weight must be 0 or 1")
     messages = [message.to_chat() for message in request.messages]

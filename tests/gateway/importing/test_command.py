@@ -138,6 +138,7 @@ BAD = {
     "line 3: it is nested too deeply": LINES + "[" * 100_000,
     "index 2: it has no messages": json.dumps([*RECORDS, 7]),
     r"line 3: messages\[0\].role": _with(messages=[{"role": "human", "content": "hi"}]),
+    r"line 3: messages\[0\] has no content": _with(messages=[{"role": "user", "text": "hi"}, MESSAGES[-1]]),
     "line 3: .* text only": _with(messages=[IMAGE, MESSAGES[-1]]),
     "line 3: .*function_call": _with(messages=[MESSAGES[1], {"role": "assistant", "function_call": CALL["function"]}]),
     "line 3: it has no assistant message": _with(messages=MESSAGES[:2]),
