@@ -103,7 +103,7 @@ def running(
     settings: Settings, *, trainer: bool = True, on_log: Callable[[str], None] = lambda _: None
 ) -> Iterator[Stack]:
     """Enters once calls can be served. However the block is left, nothing that it started is left running."""
-    commands = ["gateway", *([] if settings.engine.urls else ["engine"]), *(["trainer"] if trainer else [])]
+    commands = ["gateway", *(["engine"] if settings.engine.built_in else []), *(["trainer"] if trainer else [])]
     for package in (
         "fastapi",
         "transformers",
@@ -130,7 +130,7 @@ def running(
 def _with_engine_port(settings: Settings) -> Settings:
     """Only our own gateway calls the built-in engine, so any port will do if the usual one is taken."""
     try:
-        if not settings.engine.urls:
+        if settings.engine.built_in:
             listen("127.0.0.1", settings.engine.port, setting="engine.port").close()
     except ForgewayError:
         return settings.model_copy(update={"engine": settings.engine.model_copy(update={"port": free_port()})})

@@ -75,6 +75,7 @@ async def _serve(settings: Settings, codec: Codec, keys: Keys, listener: socket.
                     log_config=None,
                     access_log=False,
                     server_header=False,
+                    proxy_headers=False,
                     backlog=4096,
                     timeout_keep_alive=620,  # longer than clients and load balancers keep an idle connection
                     timeout_graceful_shutdown=DRAIN_SECONDS,

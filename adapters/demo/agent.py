@@ -21,7 +21,7 @@ INSTRUCTIONS: list[ChatCompletionMessageParam] = [
         "role": "assistant",
         "tool_calls": [{"id": "a", "type": "function", "function": {"name": "stock", "arguments": '{"item": "pens"}'}}],
     },
-    {"role": "tool", "tool_call_id": "a", "content": "shelf 2, count 17"},
+    {"role": "tool", "tool_call_id": "a", "content": "shelf 52, count 17, price 30"},
     {"role": "assistant", "content": "17"},
 ]
 

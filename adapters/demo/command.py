@@ -30,7 +30,7 @@ STEPS = 20
 TASKS_PER_ITEM = 4
 MASTERED_GROUPS = 24
 """Training ends early after this many groups in a row with nothing to learn from, if their tasks were solved."""
-SETTINGS = {"window.capacity": 4, "window.fraction": 0.5, "train.groups_per_step": 3, "train.learning_rate": 3e-4}
+SETTINGS = {"window.capacity": 4, "window.fraction": 0.5, "train.groups_per_step": 3, "train.learning_rate": 4e-4}
 
 console = Console(highlight=False, markup=False, soft_wrap=True)
 

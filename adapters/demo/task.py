@@ -20,12 +20,12 @@ _QUESTIONS = ("How many {} are there?", "How many {} do we have?", "How many {} 
 class Task:
     item: str
     question: str
-    shelf: int
     count: int
+    record: str
 
     def stock(self, item: str) -> str:
         """The tool."""
-        return f"shelf {self.shelf}, count {self.count}" if item == self.item else "unknown item"
+        return self.record if item == self.item else "unknown item"
 
     def solved(self, looked_up: str | None, answer: str) -> bool:
         return looked_up == self.item and answer.strip().rstrip(".") == str(self.count)
@@ -35,4 +35,7 @@ class Task:
 
 
 def draw(item: str, rng: random.Random) -> Task:
-    return Task(item, rng.choice(_QUESTIONS).format(item), shelf=rng.randint(1, 9), count=rng.randint(10, 99))
+    """The record's fields come in any order, so the count must be found by its name."""
+    count, shelf, price = rng.sample(range(10, 100), 3)
+    fields = rng.sample([f"count {count}", f"shelf {shelf}", f"price {price}"], 3)
+    return Task(item, rng.choice(_QUESTIONS).format(item), count, ", ".join(fields))

@@ -96,14 +96,16 @@ EARLIER = """
     (SELECT child.id FROM _calls child WHERE child.parent_id = c.id AND child.delivered LIMIT 1)
 """
 _BEGIN = f"""
-    SELECT e.state, e.origin, e.owner, e.split, e.group_id, g.version, g.position, e.calls_left, e.last_call_id, {EARLIER}
+    SELECT $3::int, e.state, e.origin, e.owner, e.split, e.group_id, g.version, g.position, e.calls_left,
+           e.last_call_id, {EARLIER}
     FROM _episodes e LEFT JOIN _groups g ON g.id = e.group_id
     LEFT JOIN _calls c ON c.episode_id = $1 AND c.history = $2
     WHERE e.id = $1
 """
+# The base is gone if the episode was erased meanwhile, even if another has since been started under its name.
 _UPDATE_EPISODE = """
     UPDATE _episodes SET num_calls = num_calls + 1, last_call_id = $1, active_at = now(), subject = coalesce(subject, $3)
-    WHERE id = $2 RETURNING state
+    WHERE id = $2 AND ($10::text IS NULL OR EXISTS (SELECT FROM _calls WHERE id = $10)) RETURNING state
 """
 _UPSERT_EPISODE = """
     INSERT INTO _episodes AS e (id, origin, task, owner, subject, num_calls, last_call_id, started_at)
@@ -123,7 +125,7 @@ _STORE = """
     SELECT $1, $2, $3, $4::real, now() - make_interval(secs => $4::real), CASE WHEN state = 'open' THEN $5 ELSE 'late' END,
            $6, $7, $8, $9, $10, $11, $12, $11 + cardinality($20::int[]), $13, $14, $15, $16, $17, $18, $19::json, $21,
            $20, $22, $23, $24, $25, $26, $27, $28, $29
-    FROM episode RETURNING true
+    FROM episode RETURNING ${ticket}::int
 """
 _ADD_REWARDS = """, rewards AS (
     INSERT INTO _rewards SELECT $1, name, reward FROM episode, unnest(${}::text[], ${}::float8[]) AS r(name, reward)
@@ -145,7 +147,7 @@ class Calls:
 
     async def begin(self, episode_id: str, history: bytes | None) -> tuple[EpisodeState | None, list[Earlier]]:
         """The episode, and those of its calls that had this history."""
-        rows = await self._database.fetch(_BEGIN, episode_id, history)
+        rows = await self._database.fetch_together(_BEGIN, episode_id, history)
         if not rows:
             return None, []
         cut = len(EpisodeState._fields)
@@ -172,8 +174,10 @@ class Calls:
                 more += clause.format(*range(len(values) + 1, len(values) + 1 + len(extra)))
                 values += extra
         try:
-            sql = _STORE.format(episode=_UPSERT_EPISODE if episode else _UPDATE_EPISODE, more=more)
-            stored = await self._database.fetch(sql, *values)
+            sql = _STORE.format(
+                episode=_UPSERT_EPISODE if episode else _UPDATE_EPISODE, more=more, ticket=len(values) + 1
+            )
+            stored = await self._database.fetch_together(sql, *values)
         except asyncpg.UniqueViolationError:
             return
         if not stored:

@@ -9,10 +9,12 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import asyncpg
+from asyncpg.pool import PoolConnectionProxy
 from sqlalchemy import Row, exc, text
 from sqlalchemy.ext.asyncio import AsyncConnection, create_async_engine
 
 from ..errors import ForgewayError
+from .together import Rows, Together
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -78,6 +80,7 @@ class Database:
             "postgresql+asyncpg://", async_creator=self.connect, pool_size=4, max_overflow=4, pool_pre_ping=False
         )
         self._hot: asyncpg.Pool[asyncpg.Record] | None = None
+        self._together: dict[str, Together] = {}
 
     async def connect(self, *, timeout: float | None = STATEMENT_SECONDS) -> "asyncpg.Connection[asyncpg.Record]":
         """A connection of the caller's own, for session locks, cursors and long statements."""
@@ -94,6 +97,17 @@ class Database:
 
     async def fetch(self, sql: str, *values: object) -> list[asyncpg.Record]:
         """One statement with `$1` parameters, past SQLAlchemy, which would add a millisecond to every call."""
+        return await self._on_hot(lambda connection: connection.fetch(sql, *values))
+
+    async def fetch_together(self, sql: str, *values: object) -> Rows:
+        """Like `fetch`, in a batch with others who run the same statement. `Together` says what it must look like."""
+        if sql not in self._together:
+            self._together[sql] = Together(
+                lambda many: self._on_hot(lambda connection: connection.fetchmany(sql, many))
+            )
+        return await self._together[sql].fetch(values)
+
+    async def _on_hot(self, work: "Callable[[PoolConnectionProxy[asyncpg.Record]], Awaitable[T]]") -> T:
         try:
             if self._hot is None:
                 self._hot = asyncpg.create_pool(
@@ -101,7 +115,7 @@ class Database:
                 )
                 await self._hot
             async with self._hot.acquire(timeout=STATEMENT_SECONDS) as connection:
-                return await connection.fetch(sql, *values)
+                return await work(connection)
         except Exception as error:
             self.raise_if_lost(error)
             raise
