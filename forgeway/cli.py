@@ -33,11 +33,15 @@ _COMMANDS = {
     "agent": _Command("adapters.agent.command:agent", "all", "Run the built-in tool agent on a prompt."),
     "status": _Command("commands.status:status", "gateway", "Say what is happening and what it waits for."),
     "doctor": _Command("gateway.doctor:doctor", "gateway", "Probe the set-up and name each fix."),
+    "show": _Command("commands.show:show", "gateway", "Read an episode."),
+    "export": _Command("commands.export:app", "all", "Write episodes or weights to files."),
     "sql": _Command("commands.sql:sql", "gateway", "Query the pool."),
     "import": _Command("gateway.importing.command:import_episodes", "gateway", "Read trajectories into the pool."),
     "sft": _Command("trainer.command:sft", "trainer", "Fine-tune on the pool's best episodes."),
     "promote": _Command("commands.release:promote", "gateway", "Serve a version."),
     "rollback": _Command("commands.release:rollback", "gateway", "Go on from an earlier version."),
+    "prune": _Command("commands.prune:prune", "gateway", "Delete old episodes, by age or to fit a size."),
+    "analyst": _Command("commands.analyst:analyst", "gateway", "Make a database role that may only read."),
     "migrate": _Command("commands.migrate:migrate", "gateway", "Bring the database to this release's format."),
 }
 

@@ -1,0 +1,124 @@
+"""`forgeway export`."""
+
+import asyncio
+import importlib
+from contextlib import aclosing
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from ..errors import ForgewayError
+from ..pool import open_pool
+from ..pool.reading import Selection, read_model, stream_episodes
+from ..pool.versions import is_pruned
+from ..settings import Settings, load_settings
+from ..types import Version
+from . import options
+from .export_files import check_name, writing
+from .export_rows import branch_rows
+
+app = typer.Typer()
+
+
+class State(StrEnum):
+    open = "open"
+    scored = "scored"
+    failed = "failed"
+    expired = "expired"
+
+
+@app.command()
+def episodes(
+    to: Annotated[Path, typer.Option(help="A .jsonl, .jsonl.gz or .parquet file. It is replaced.")],
+    tokens: Annotated[bool, typer.Option("--tokens", help="Add token ids, a loss mask and logprobs.")] = False,
+    state: Annotated[list[State] | None, typer.Option(help="May be repeated. Absent: scored.")] = None,
+    split: Annotated[Literal["train", "eval"] | None, typer.Option(help="Only this split.")] = None,
+    domain: Annotated[list[str] | None, typer.Option(help="Only this domain; may be repeated.")] = None,
+    task: Annotated[list[str] | None, typer.Option(help="Only this task; may be repeated.")] = None,
+    min_reward: Annotated[float | None, typer.Option(help="Only episodes with at least this reward.")] = None,
+    max_reward: Annotated[float | None, typer.Option(help="Only episodes with at most this reward.")] = None,
+    min_version: Annotated[
+        int | None, typer.Option(min=0, max=2**31 - 1, help="Only episodes sampled from this version on.")
+    ] = None,
+    config: options.Config = None,
+    experiment: options.Experiment = None,
+    home: options.Home = None,
+    database_url: options.DatabaseUrl = None,
+) -> None:
+    """Write episodes as a file that Hugging Face `datasets` loads, one row for each branch."""
+    settings = load_settings(config, {"experiment": experiment, "home": home, "database_url": database_url})
+    check_name(to)
+    selection = Selection(
+        states=state or [State.scored],
+        domains=domain or (),
+        tasks=task or (),
+        split=split,
+        min_reward=min_reward,
+        max_reward=max_reward,
+        min_version=min_version,
+    )
+    found, rows = asyncio.run(write_episodes(settings, selection, to, tokens=tokens))
+    print(f"Wrote {found:,} episodes to {to}, as {rows:,} rows: one for each branch.")
+
+
+async def write_episodes(settings: Settings, selection: Selection, to: Path, *, tokens: bool) -> tuple[int, int]:
+    """Returns how many episodes and rows."""
+    found = rows = 0
+    async with (
+        open_pool(settings, create=False) as pool,
+        aclosing(stream_episodes(pool.database, selection, tokens=tokens)) as stream,
+    ):
+        with writing(to, tokens=tokens) as write:
+            async for episode, calls in stream:
+                for row in branch_rows(episode, calls, tokens=tokens):
+                    write(row)
+                    found, rows = found + (row["branch"] == 0), rows + 1
+            if not rows:
+                raise ForgewayError(
+                    f"no {' or '.join(selection.states)} episode with a reply matches, so {to} was not written; "
+                    "loosen the filters, or add --state open for episodes that have no reward yet"
+                )
+    return found, rows
+
+
+@app.command()
+def weights(
+    to: Annotated[Path, typer.Option(help="A folder that is new or empty.")],
+    version: Annotated[int | None, typer.Option(min=0, help="Absent: the live one.")] = None,
+    merge: Annotated[bool, typer.Option("--merge", help="Add the adapter to the base model's weights.")] = False,
+    dtype: Annotated[
+        Literal["float32", "bfloat16"], typer.Option(help="Of merged weights. bfloat16 rounds small updates away.")
+    ] = "float32",
+    config: options.Config = None,
+    experiment: options.Experiment = None,
+    home: options.Home = None,
+    database_url: options.DatabaseUrl = None,
+) -> None:
+    """Write a version as a PEFT folder, or as a Hugging Face model folder."""
+    settings = load_settings(config, {"experiment": experiment, "home": home, "database_url": database_url})
+    if to.exists() and (not to.is_dir() or any(to.iterdir())):
+        raise ForgewayError(f"{to} exists and is not an empty folder; give --to a new one")
+    model, chosen, newest = asyncio.run(_choose(settings, version))
+    # By name, as the command finds every folder's code.
+    exporter = importlib.import_module("forgeway.trainer.export")
+    kind = exporter.export_weights(model, chosen, to, merge=merge, dtype=dtype)
+    print(f"Wrote version {chosen.version} to {to}, as {kind}.")
+    if version is None and newest > chosen.version:
+        print(f"That is the live version. For the newest, pass --version {newest}.")
+
+
+async def _choose(settings: Settings, number: int | None) -> tuple[str, Version, int]:
+    async with open_pool(settings, create=False) as pool:
+        version = await (pool.versions.live() if number is None else pool.versions.get(number))
+        newest = (await pool.versions.newest()).version
+        model = await read_model(pool.database) or settings.model
+    if version is None:
+        raise ForgewayError(f"there is no version {number}; the newest is {newest}")
+    if is_pruned(version):
+        raise ForgewayError(
+            f"the folder of version {number} has been pruned; "
+            'those that have one: forgeway sql "SELECT version FROM versions WHERE path IS NOT NULL"'
+        )
+    return model, version, newest

@@ -1,0 +1,88 @@
+"""`forgeway show`."""
+
+import asyncio
+import json
+from collections.abc import Iterable
+from typing import Annotated
+
+import typer
+
+from ..errors import ForgewayError
+from ..pool import open_pool
+from ..pool.database import Transaction
+from ..pool.reading import Record, find_episode, find_group, read_calls, read_transcript
+from ..settings import Settings, load_settings
+from . import options
+from .terminal import printable
+
+
+def show(
+    id: Annotated[str, typer.Argument(help="The id of an episode, of one of its calls, or of a group.")],
+    config: options.Config = None,
+    experiment: options.Experiment = None,
+    home: options.Home = None,
+    database_url: options.DatabaseUrl = None,
+) -> None:
+    """Read an episode with all its branches, or list a group's episodes. Nothing else need be running."""
+    settings = load_settings(config, {"experiment": experiment, "home": home, "database_url": database_url})
+    print(printable(asyncio.run(_describe(settings, id.strip()))))
+
+
+async def _describe(settings: Settings, any_id: str) -> str:
+    async with open_pool(settings, create=False) as pool, pool.database.transaction() as tx:
+        if episode := await find_episode(tx, any_id):
+            return await _episode(tx, episode)
+        if group := await find_group(tx, any_id):
+            return _group(group)
+    raise ForgewayError(
+        f"the experiment {settings.experiment!r} has no episode, call or group {any_id!r}; check --experiment, "
+        'or list some: forgeway sql "SELECT id, reward FROM episodes LIMIT 10"'
+    )
+
+
+async def _episode(tx: Transaction, episode: Record) -> str:
+    facts = [
+        ("episode", episode["id"]),
+        ("group", episode["group_id"]),
+        ("task", _task(episode)),
+        ("outcome", _outcome(episode)),
+        ("metadata", json.dumps(episode["metadata"], ensure_ascii=False) if episode["metadata"] else None),
+    ]
+    for call in await read_calls(tx, episode["id"], most=episode["num_calls"]):
+        facts.append(("call", _call(call)))
+        if difference := call["fork_detail"]:
+            facts.append(("", "  after {same!r} it had {was!r}, and now has {now!r}".format_map(difference)))
+    return f"{_table(facts)}\n\n{await read_transcript(tx, episode['id']) or 'It has made no call.'}"
+
+
+def _call(call: Record) -> str:
+    parts = [f"{call['id']}: {call['prompt_tokens']} + {call['sampled_tokens']} tokens", call["finish_reason"]]
+    parts += [f"{name} reward {reward:g}" for name, reward in (call["rewards"] or {}).items()]
+    if call["advantage"] is not None:
+        parts.append(f"advantage {call['advantage']:+.3g}")
+    if call["excluded"]:
+        parts.append(f"not trained on ({call['excluded']})")
+    if call["fork_reason"]:
+        parts.append(f"new branch ({call['fork_reason']})")
+    return ", ".join(parts)
+
+
+def _group(group: Record) -> str:
+    detail = group["drop_reason"] or (group["step"] and f"step {group['step']}")
+    state = f"{group['state']} ({detail})" if detail else group["state"]
+    episodes = [("episode", f"{one['id']}: {one['num_calls']} calls, {_outcome(one)}") for one in group["episodes"]]
+    return _table([("group", group["id"]), ("task", _task(group)), ("state", state), *episodes])
+
+
+def _task(owner: Record) -> str:
+    return f"{owner['task']!r} ({owner['domain']}, {owner['split']})"
+
+
+def _outcome(episode: Record) -> str:
+    if episode["state"] == "scored":
+        return f"reward {episode['reward']:g}"
+    return f"{episode['state']}: {episode['error']}" if episode["error"] else str(episode["state"])
+
+
+def _table(facts: Iterable[tuple[str, str | None]]) -> str:
+    return "\n".join(f"{name:<10}{text}" for name, text in facts if text)
