@@ -13,7 +13,7 @@ from forgeway.pool import NotFound, Pool, Unavailable
 
 from . import limits
 from .conversation import Refusal
-from .keys import Keys, owner_digest, presented_key
+from .keys import Keys, presented_key
 from .outlet import Outlet, send_json, send_refusal
 from .placing import Caller, check_access
 from .protocols import PROTOCOLS, WireProtocol
@@ -95,7 +95,7 @@ class AgentRoutes:
             )
             raise Refusal(400, "invalid_episode_id", message)
         key = presented_key(headers)
-        return Caller(episode_id, self._keys.check_agent(key, episode_id), owner_digest(key))
+        return Caller(episode_id, self._keys.check_agent(key, episode_id), self._keys.owner_digest(key))
 
     def _check_room(self, scope: Scope, headers: Mapping[str, str]) -> None:
         if scope["method"] != "POST":

@@ -15,6 +15,7 @@ from .agent_routes import AgentRoutes, protocol_of
 from .control import control_routes
 from .conversation import Refusal
 from .engines import Fleet
+from .erasure_routes import erasure_routes
 from .guard import Guard
 from .keys import Keys
 from .run_routes import run_routes
@@ -36,6 +37,7 @@ async def running_app(pool: Pool, codec: Codec, keys: Keys) -> AsyncIterator[Fas
     app.router.routes += AgentRoutes(pool, keys, serving).routes()
     app.include_router(control_routes(pool, keys, fleet))
     app.include_router(run_routes(pool))
+    app.include_router(erasure_routes(pool, serving.prompts.forget_all))
     app.add_middleware(Guard, keys=keys)
     for kind in (Refusal, NotFound, Conflict, Unavailable, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _error_response)

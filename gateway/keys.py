@@ -3,7 +3,6 @@
 An episode's key is derived from the admin key and the episode's id, so any gateway can check it with no lookup.
 """
 
-import hashlib
 import hmac
 import ipaddress
 from collections.abc import Mapping
@@ -20,8 +19,8 @@ _EPISODE_PREFIX = "fw-episode-"
 
 class Keys:
     def __init__(self, settings: Settings) -> None:
-        self._admin = admin_key(settings).encode()
-        self._agent = settings.agent_key.get_secret_value().encode() if settings.agent_key else None
+        self._admin = _usable(admin_key(settings), "admin_key")
+        self._agent = _usable(settings.agent_key.get_secret_value(), "agent_key") if settings.agent_key else None
         self._public_host = urlsplit(settings.gateway.public_url or "").hostname
         if self._agent is None and not _is_loopback(settings.gateway.host):
             raise ForgewayError(
@@ -33,6 +32,10 @@ class Keys:
 
     def episode_key(self, episode_id: str) -> str:
         return _EPISODE_PREFIX + hmac.new(self._admin, b"episode " + episode_id.encode(), "sha256").hexdigest()[:40]
+
+    def owner_digest(self, key: str) -> bytes:
+        """What is stored of an agent's key. It is keyed, so a copy of the database is no help in guessing that."""
+        return hmac.digest(self._admin, b"owner " + key.encode(), "sha256")[:16]
 
     def check_admin(self, key: str) -> None:
         if not _same(key, self._admin):
@@ -72,8 +75,12 @@ def presented_key(headers: Mapping[str, str]) -> str:
     return (token if scheme.lower() == "bearer" and token else headers.get("x-api-key", "")).strip()
 
 
-def owner_digest(key: str) -> bytes:
-    return hashlib.sha256(b"owner " + key.encode()).digest()[:16]
+def _usable(key: str, setting: str) -> bytes:
+    """A key from a secrets file often ends in a line break, which no header can carry."""
+    key = key.strip()
+    if not (key and key.isascii() and key.isprintable()):
+        raise ForgewayError(f"{setting} cannot be sent in an HTTP header; use printable ASCII")
+    return key.encode()
 
 
 def _same(presented: str, key: bytes) -> bool:

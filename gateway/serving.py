@@ -11,7 +11,7 @@ from contextlib import aclosing, contextmanager, suppress
 from msgspec.structs import replace
 
 from forgeway.ids import new_id
-from forgeway.pool import Pool, Unavailable, patiently
+from forgeway.pool import NotFound, Pool, Unavailable, patiently
 from forgeway.pool.calls import NewTip
 
 from . import echo, sampling
@@ -175,10 +175,14 @@ class Serving:
             conversation = placement.conversation(caller.owner, len(placement.request.messages))
             seconds = self._settings.window.feedback_seconds
             tip = NewTip(conversation, reply_digest(message), echo.digest(tokens.tobytes()), seconds)
-        await patiently(
-            lambda: self._pool.calls.store(prompt.call, episode=placement.new_episode, tip=tip),
-            seconds=DATABASE_SECONDS,
-        )
+        try:
+            await patiently(
+                lambda: self._pool.calls.store(prompt.call, episode=placement.new_episode, tip=tip),
+                seconds=DATABASE_SECONDS,
+            )
+        except NotFound:  # erased while this call ran, which has put its tokens back into the cache
+            self.prompts.forget_all()
+            raise
 
     async def _give_back(self, placement: Placement, budgeted: bool) -> None:
         """The client got no reply, so its retry may take this call's place."""

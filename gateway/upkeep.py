@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from forgeway.pool import Pool, Unavailable
+from forgeway.pool.erasure import count_erasures
 from forgeway.pool.tips import CLAIM_SECONDS
 
 from .engines import Fleet
@@ -15,6 +16,7 @@ from .serving import Serving
 log = logging.getLogger(__name__)
 
 SWEEP_SECONDS = 0.5
+ERASURE_SECONDS = 1.0
 WATCH_SECONDS = 10.0
 STALL_SECONDS = 40.0
 
@@ -26,6 +28,7 @@ class Upkeep:
         self._serving = serving
         self._reached_at = self._reachable_since = self._moved_at = time.monotonic()
         self._progress: object = None
+        self._erasures: int | None = None
         self._logged: set[str] = set()
 
     @property
@@ -44,6 +47,8 @@ class Upkeep:
             self._every(SWEEP_SECONDS, self._sweep),
             self._every(renewal, self._renew),
             self._every(WATCH_SECONDS, self._watch),
+            self._every(ERASURE_SECONDS, self._follow_erasures),
+            self._every(WATCH_SECONDS, self._miss_database),
         )
 
     async def _every(self, seconds: float, chore: Callable[[], Awaitable[None]]) -> None:
@@ -68,6 +73,18 @@ class Upkeep:
         if episode_ids := list(self._serving.in_flight):
             await self._pool.episodes.renew(episode_ids)
             await self._pool.tips.renew(episode_ids)
+
+    async def _follow_erasures(self) -> None:
+        erasures = await count_erasures(self._pool.database)
+        if erasures != self._erasures:
+            self._erasures = erasures
+            self._serving.prompts.forget_all()
+
+    async def _miss_database(self) -> None:
+        """A Postgres that is frozen or cut off gives no error: the other chores just wait for it."""
+        if (silent := time.monotonic() - self._reached_at) > WATCH_SECONDS:
+            address = self._pool.database.address
+            self._log_once(f"the database at {address} has not answered for {silent:.0f} s; calls wait for it")
 
     async def _watch(self) -> None:
         status = await self._pool.status()

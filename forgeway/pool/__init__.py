@@ -94,6 +94,7 @@ async def open_pool(settings: Settings, *, create: bool = True) -> AsyncIterator
                     f"there is no database in {settings.home}; run `forgeway up` first, or set `home` or database_url"
                 )
             url = stack.enter_context(embedded).url
+            stack.enter_context(embedded.kept_running())
         database = await _connect(url, settings.db_schema)
         stack.push_async_callback(database.close)
         if not create:

@@ -5,13 +5,16 @@ whether or not `up` is running, and a server that outlived a killed process is s
 """
 
 import fcntl
+import logging
 import os
 import shutil
 import signal
+import socket
 import subprocess
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Self
 
@@ -22,7 +25,12 @@ from ..home import generated_secret, make_home
 from ..ports import free_port
 from .binaries import as_account, find_binaries, unprivileged_account
 
+log = logging.getLogger(__name__)
+
 START_SECONDS = 120
+WATCH_SECONDS = 2.0
+_ORPHANS = "shared memory block"
+"""In the complaint of a server that finds backends of a killed one, which end as soon as they notice."""
 
 
 class EmbeddedPostgres:
@@ -72,9 +80,36 @@ class EmbeddedPostgres:
                 self._child.poll()
             if not self.exists:
                 self._create()
-            if self._server() is None:
-                self._start()
-            self._await_ready()
+            give_up = time.monotonic() + START_SECONDS
+            while True:
+                if self._server() is None:
+                    self._start()
+                try:
+                    return self._await_ready()
+                except ForgewayError as error:
+                    if _ORPHANS not in str(error) or time.monotonic() > give_up:
+                        raise
+                time.sleep(0.5)
+
+    @contextmanager
+    def kept_running(self) -> Iterator[None]:
+        """For processes that run without `up`, which would otherwise wait for a server that nobody restarts."""
+        done = threading.Event()
+
+        def watch() -> None:
+            while not done.wait(WATCH_SECONDS):
+                try:
+                    self.ensure_running()
+                except (ForgewayError, OSError) as error:
+                    log.error("%s", error)
+
+        watcher = threading.Thread(target=watch, name="postgres", daemon=True)
+        watcher.start()
+        try:
+            yield
+        finally:
+            done.set()
+            watcher.join()
 
     def _password(self) -> str:
         return generated_secret(self._home / "database_password")
@@ -112,8 +147,17 @@ class EmbeddedPostgres:
         # The number in a dead server's file may by now be another process's, which Postgres would take for itself.
         # A live backend of the dead server is still noticed, through shared memory.
         (self._data / "postmaster.pid").unlink(missing_ok=True)
-        options = ["listen_addresses=127.0.0.1", "unix_socket_directories=", f"port={self._port or free_port()}"]
+        options = ["listen_addresses=127.0.0.1", "unix_socket_directories=", f"port={self._choose_port()}"]
         self._child = self._spawn(binaries / "postgres", self._data, ["-D", "{}", *(f"--{one}" for one in options)])
+
+    def _choose_port(self) -> int:
+        """The last one, if it is free: processes that outlived the server, and analysts' URLs, still name it."""
+        last, port = self._folder / "port", self._port or free_port()
+        with suppress(OSError, ValueError, OverflowError):
+            socket.create_server(("127.0.0.1", known := int(last.read_text()))).close()
+            port = known
+        last.write_text(str(port))
+        return port
 
     def _spawn(self, program: Path, folder: Path, arguments: list[str]) -> subprocess.Popen[bytes]:
         """`{}` in an argument stands for the folder."""
@@ -122,12 +166,12 @@ class EmbeddedPostgres:
         descriptor = os.open(folder, os.O_RDONLY)
         place = f"/proc/self/fd/{descriptor}" if account else str(folder)
         try:
-            with self._log.open("ab") as log:
+            with self._log.open("ab") as output:
                 return subprocess.Popen(
                     [*as_account(account, program), *(argument.replace("{}", place) for argument in arguments)],
                     stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
+                    stdout=output,
+                    stderr=output,
                     cwd="/",
                     env={"PATH": os.environ.get("PATH", os.defpath), "LC_ALL": "C"},
                     pass_fds=[descriptor],

@@ -12,7 +12,8 @@ CREATE TABLE _experiment (
     -- Gathered groups and admissions enter the queue by turns.
     gathered_last boolean NOT NULL DEFAULT false,
     admission_wanted_until timestamptz NOT NULL DEFAULT '-infinity',
-    trainer_epoch bigint NOT NULL DEFAULT 0
+    trainer_epoch bigint NOT NULL DEFAULT 0,
+    erasures bigint NOT NULL DEFAULT 0
 );
 INSERT INTO _experiment DEFAULT VALUES;
 
