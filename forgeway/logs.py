@@ -1,9 +1,66 @@
 """Logging for the long-running processes. Private."""
 
+import json
 import logging
+import os
+from collections.abc import Mapping
+from contextvars import ContextVar
+from datetime import UTC, datetime
+from types import MappingProxyType
+
+from .errors import ForgewayError
+
+_subject: ContextVar[Mapping[str, object]] = ContextVar("subject", default=MappingProxyType({}))
 
 
 def start_logging(process: str) -> None:
     """Log Forgeway's own progress, and only the warnings of libraries, to standard error."""
-    logging.basicConfig(format=f"%(asctime)s {process} %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
-    logging.getLogger("forgeway").setLevel(logging.INFO)
+    as_json = _choice("FORGEWAY_LOG_FORMAT", ("text", "json")) == "json"
+    level = _choice("FORGEWAY_LOG_LEVEL", ("info", "debug", "warning"))
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Json(process) if as_json else _Text(process))
+    logging.basicConfig(handlers=[handler])
+    logging.getLogger("forgeway").setLevel(level.upper())
+
+
+def log_about(**subject: object) -> None:
+    """From now on, whatever this task logs carries these fields, such as its episode and its call."""
+    _subject.set(subject)
+
+
+def _choice(variable: str, allowed: tuple[str, ...]) -> str:
+    value = os.environ.get(variable, "").strip().lower() or allowed[0]
+    if value not in allowed:
+        raise ForgewayError(f"{variable} is {value!r}; set it to one of: {', '.join(allowed)}")
+    return value
+
+
+def _fields(record: logging.LogRecord) -> dict[str, object]:
+    return {**_subject.get(), **getattr(record, "fields", {})}
+
+
+class _Text(logging.Formatter):
+    def __init__(self, process: str) -> None:
+        super().__init__(f"%(asctime)s {process} %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S")
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        fields = "".join(f" {name}={value}" for name, value in _fields(record).items() if value is not None)
+        return super().formatMessage(record) + fields
+
+
+class _Json(logging.Formatter):
+    def __init__(self, process: str) -> None:
+        super().__init__()
+        self._process = process
+
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "process": self._process,
+            "message": record.getMessage(),
+            **_fields(record),
+        }
+        if record.exc_info:
+            line["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(line, default=str)

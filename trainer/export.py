@@ -55,5 +55,5 @@ def _write(model: str, version: Version, folder: Path, merge: bool, dtype: torch
     decoder = load_decoder(model, torch.float32)
     if version.path:
         decoder = PeftModel.from_pretrained(decoder, version.path).merge_and_unload()
-    decoder.to(dtype).save_pretrained(folder, max_shard_size="5GB")  # type: ignore[arg-type]
+    decoder.to(dtype).save_pretrained(folder, max_shard_size="5GB")
     return "a Hugging Face model"

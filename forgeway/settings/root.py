@@ -8,6 +8,7 @@ from .engine import EngineSettings
 from .gateway import GatewaySettings
 from .reward import RewardSettings
 from .section import Section
+from .track import TrackSettings
 from .train import TrainSettings
 from .window import WindowSettings
 
@@ -17,7 +18,7 @@ class Settings(Section):
     """The model to train: a Hugging Face name or a folder."""
     experiment: str = "default"
     """Names the Postgres schema (`default` is `public`), the weights folder and the adapters."""
-    home: Path = Path(".forgeway")
+    home: Path = Field(Path(".forgeway"), validate_default=True)
     """The folder for weights, logs, keys and the embedded database."""
     database_url: SecretStr | None = None
     """A `postgresql://` URL, version 15 or later. Absent: the embedded Postgres."""
@@ -31,6 +32,7 @@ class Settings(Section):
     window: WindowSettings = Field(default_factory=WindowSettings)
     reward: RewardSettings = Field(default_factory=RewardSettings)
     train: TrainSettings = Field(default_factory=TrainSettings)
+    track: TrackSettings = Field(default_factory=TrackSettings)
 
     @field_validator("experiment")
     @classmethod
@@ -58,8 +60,8 @@ class Settings(Section):
 
     @property
     def weights_dir(self) -> Path:
-        return self.home.absolute() / "weights" / self.experiment
+        return self.home / "weights" / self.experiment
 
     @property
     def logs_dir(self) -> Path:
-        return self.home.absolute() / "logs" / self.experiment
+        return self.home / "logs" / self.experiment

@@ -1,0 +1,14 @@
+"""The `[track]` table."""
+
+from pathlib import Path
+
+from pydantic import Field
+
+from .section import Section
+
+
+class TrackSettings(Section):
+    tensorboard_dir: Path | None = None
+    """The trainer writes TensorBoard events to a folder of the experiment's name under this one."""
+    wandb_project: str | None = Field(None, min_length=1)
+    """The trainer logs to this Weights & Biases project. The `WANDB_` variables choose the rest."""
