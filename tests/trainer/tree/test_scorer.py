@@ -2,6 +2,7 @@ import gc
 import subprocess
 import sys
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -187,3 +188,13 @@ def test_a_model_that_ignores_the_positions_it_is_given_falls_back_to_rows():
     model.model.rotary_emb.forward = lambda x, position_ids: rotary(x, torch.arange(x.shape[1])[None])
     assert "differ from those of a plain forward" in Scorer(model).reason
     assert_exact(model, pairs, tree_logprobs(model, pairs))
+
+
+def test_the_example_in_the_docs_trains(monkeypatch):
+    page = (Path(__file__).parents[3] / "docs" / "tree-training.md").read_text()
+    model = tiny_model(vocab_size=20_000)
+    monkeypatch.setattr("transformers.AutoModelForCausalLM.from_pretrained", lambda *_, **__: model)
+    names = {}
+    exec(page.split("```python\n")[1].split("```")[0], names)
+    assert [len(each) for each in names["logprobs"]] == [3, 2]
+    assert model.lm_head.weight.grad.any()
