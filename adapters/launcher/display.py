@@ -42,8 +42,8 @@ class Display:
     def say(self, text: str) -> None:
         self._console.print(_text(text))
 
-    def say_once(self, text: str) -> None:
-        if (gist := re.sub(r"\d+", "", text)[:60]) not in self._said:
+    def say_once(self, text: str, kind: str = "") -> None:
+        if (gist := kind or re.sub(r"\d+", "", text)) not in self._said:
             self._said.add(gist)
             self.say(text)
 
@@ -82,5 +82,5 @@ class Display:
 
 def _text(text: str) -> Text:
     """Agents and task files must not get to move the cursor, or to write markup."""
-    encoding = sys.stdout.encoding
+    encoding = (sys.__stdout__ or sys.stdout).encoding
     return Text(printable(text).encode(encoding, "backslashreplace").decode(encoding))

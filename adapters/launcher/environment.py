@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -12,14 +12,17 @@ from .commands import search_path
 _SHORTEST_SOUGHT = 12
 
 
-def inherited(secrets: Collection[str]) -> dict[str, str]:
+def inherited(admin_key: str, database_url: str) -> dict[str, str]:
     """Ours, less Forgeway's settings and whatever holds a secret under another name.
 
     Hooks get no more than this either, because a verifier runs code that the agent wrote.
     """
 
+    passwords = re.findall(r"://[^:/]*:(.+)@", database_url)
+    sought = [known for known in (admin_key, database_url, *passwords) if len(known) >= _SHORTEST_SOUGHT]
+
     def secret(value: str) -> bool:
-        return any(known == value or (len(known) >= _SHORTEST_SOUGHT and known in value) for known in secrets)
+        return value == admin_key or any(known in value for known in sought)
 
     kept = {name: value for name, value in os.environ.items() if not name.upper().startswith("FORGEWAY_")}
     return {name: value for name, value in kept.items() if not secret(value)} | {"PATH": search_path()}

@@ -41,9 +41,8 @@ class Session:
         self.training = False
         self._slots = asyncio.Semaphore(options.concurrency)
         self._errors_in_a_row = 0
-        settings = options.settings
-        secrets = [secret.get_secret_value() for secret in (settings.admin_key, settings.database_url) if secret]
-        self._inherited = environment.inherited([gateway.admin_key, *secrets])
+        database = options.settings.database_url
+        self._inherited = environment.inherited(gateway.admin_key, database.get_secret_value() if database else "")
         self._context_limit = 0
 
     async def refresh(self) -> Status:
@@ -99,8 +98,10 @@ class Session:
         except OSError as error:
             verdict = verdict or await self._post(episode_id, Verdict(error=f"the episode could not be run: {error}"))
         for ran in attempt.ran:
-            if (ran.name == "the teardown" and ran.code) or (ran.name == "the verifier" and ran.code in (126, 127)):
-                self.display.say_once(f"warning: {ran}")
+            # A verifier that is broken exits like one that found a wrong answer, but seldom as quietly.
+            complains = ran.name == "the verifier" and verdict.reward == 0 and ran.stderr.strip()
+            if ran.code and (complains or ran.name == "the teardown"):
+                self.display.say_once(f"warning, shown once: {ran}", kind=ran.name)
         return verdict
 
     async def _judge(self, attempt: Attempt, group_id: str, episode_id: str) -> Verdict:
@@ -195,6 +196,7 @@ def in_session(options: Options, gateway: Gateway, display: Display, work: Calla
         with display:
             return asyncio.run(main())
     except asyncio.CancelledError:
+        print("stopped; episodes that were under way have been failed", file=sys.stderr)
         sys.exit(128 + received[0])
     except BaseExceptionGroup as group:
         first: BaseException = group

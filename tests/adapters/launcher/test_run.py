@@ -1,7 +1,11 @@
 """`forgeway run` against a real gateway, with real agents and hooks."""
 
 import json
+import os
+import shutil
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -72,7 +76,7 @@ def test_the_agent_gets_its_prompt_as_typed_and_no_secret_and_hooks_get_the_rest
 def test_every_way_in_which_an_episode_can_end(gateway, tmp_path):
     cases = {
         "passes": ({}, 1),
-        "fails": ({"VERIFY": "exit 3"}, 0),
+        "fails": ({"VERIFY": "misspelt"}, 0),
         "number": ({"VERIFY": 'echo 0.25 > "$FORGE_REWARD_FILE"; exit 1'}, 0.25),
         "object": ({"VERIFY": """echo '{"reward": 2, "metadata": {"n": 7}}' > "$FORGE_REWARD_FILE" """}, 2),
         "crashes": ({"AGENT": "kill -9 $$", "VERIFY": 'echo $FORGE_AGENT_EXIT > "$FORGE_REWARD_FILE"'}, 137),
@@ -101,6 +105,7 @@ def test_every_way_in_which_an_episode_can_end(gateway, tmp_path):
             assert outcome in done.stdout
         else:
             assert episodes[name]["reward"] == outcome, episodes[name]
+    assert "warning, shown once: the verifier exited with 127" in done.stdout
     assert episodes["object"]["metadata"]["n"] == 7
     assert (tmp_path / "teardowns").read_text() == "\n" * len(cases)
 
@@ -126,9 +131,46 @@ def test_an_agent_out_of_time_is_scored_and_a_verifier_out_of_time_is_an_error(g
     assert "the verifier ran out of time" in episodes["VERIFY"]["error"]
 
 
+@pytest.mark.skipif(os.getuid() != 0 or not shutil.which("setpriv"), reason="needs root and setpriv")
+def test_an_agent_run_as_another_user_can_use_its_folder_and_cannot_read_the_task(gateway, tmp_path):
+    tasks = write_tasks(tmp_path, ["a"])
+    setup = 'chown -R nobody "$FORGE_WORKDIR/.."; echo "$FORGE_TASK_FILE" > hint'
+    agent = ["setpriv", "--reuid", "nobody", "--clear-groups", "--", "sh", "-c"]
+    agent += ['cp "$0" copy && cat copy && cat "$(cat hint)"', "{prompt_file}"]
+    shown = launch(gateway.settings, tasks, "--dry-run", "--setup", setup, agent=agent).stdout
+    assert "stdout\n    Do a.\n" in shown
+    assert "task.json: Permission denied" in shown
+
+
+def test_the_launcher_the_verifiers_and_the_agent_need_only_the_base_install():
+    modules = ", ".join(f"forgeway.adapters.{name}.command" for name in ("launcher", "verifiers", "agent"))
+    code = f"import sys, {modules}; print(*sys.modules)"
+    loaded = set(subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.split())
+    assert "httpx" in loaded
+    assert not loaded & {"forgeway.pool", "torch", "fastapi", "openai", "psutil", "transformers", "numpy"}
+
+
+@pytest.mark.slow
+def test_an_agent_that_fails_while_the_engine_is_down_is_not_given_a_zero(start_gateway, tmp_path):
+    gateway, tasks = start_gateway(), write_tasks(tmp_path, ["a"])
+    agent = [*AGENT, 'touch "$OUT/called"; until test -e "$OUT/down"; do sleep 0.1; done; exit 1']
+    with start_run(gateway.settings, tasks, *SOLO, "--verify", "false", agent=agent, OUT=str(tmp_path)) as running:
+        try:
+            eventually((tmp_path / "called").exists)
+            gateway.engine.faults.add("down")
+            eventually(lambda: not gateway.healthy())
+        finally:
+            (tmp_path / "down").touch()
+        assert "every episode ended in an error" in running.communicate()[0]
+    assert "the gateway could not serve calls" in episodes_of(gateway, tasks)[0]["error"]
+
+
 def test_ten_errors_in_a_row_stop_the_run(gateway, tmp_path):
     tasks = write_tasks(tmp_path, range(30))
-    done = launch(gateway.settings, tasks, *SOLO, "--concurrency", 1, "--verify", "true", agent=["true"])
+    as_on_a_terminal = {"TTY_COMPATIBLE": "1", "TERM": "xterm"}
+    flags = (*SOLO, "--concurrency", 1, "--verify", "true")
+    done = launch(gateway.settings, tasks, *flags, agent=["true"], **as_on_a_terminal)
+    assert "/30 groups" in done.stdout
     assert done.returncode == 1
     assert done.stderr.startswith("error: 10 episodes in a row ended in an error")
     episodes = episodes_of(gateway, tasks)
