@@ -1,0 +1,168 @@
+"""`forgeway verify`: the verifiers as `--verify` hooks. They read the hook's variables and write its reward file."""
+
+import json
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from forgeway.errors import ForgewayError
+
+from ..agent.tools import read_ends
+from ..endpoint import Endpoint
+from ..verdict import ERROR_EXIT, Verdict, to_json
+from .answers import by_answer, by_number
+from .judges import MAX_CHARACTERS, by_agent, by_rubric
+from .junit import by_tests
+
+app = typer.Typer(no_args_is_help=True)
+
+Field = Annotated[str, typer.Option(help="The task's field that holds the expected answer.")]
+Rubric = Annotated[str | None, typer.Option(help="What to grade by, if not the task's `rubric` field.")]
+Url = Annotated[str | None, typer.Option(envvar="FORGE_JUDGE_URL", help="The judge's OpenAI-compatible base URL.")]
+Model = Annotated[str | None, typer.Option(envvar="FORGE_JUDGE_MODEL", help="The judge's model.")]
+
+
+@app.command()
+def tests(
+    command: Annotated[list[str], typer.Argument(help="After --: the command that writes JUnit XML to {report}.")],
+    reports: Annotated[str | None, typer.Option(help="The pattern of the reports, if {report} cannot be used.")] = None,
+    timeout: Annotated[float, typer.Option(min=0, help="Seconds after which the tests count as failed.")] = 900,
+) -> None:
+    """1 if the tests in the task's `fail_to_pass` and `pass_to_pass` all pass."""
+    _give(
+        lambda: by_tests(
+            command,
+            fail_to_pass=_names("fail_to_pass"),
+            pass_to_pass=_names("pass_to_pass"),
+            reports=reports,
+            timeout=timeout,
+        )
+    )
+
+
+@app.command()
+def answer(field: Field = "answer") -> None:
+    """1 if the agent's final answer is the task's."""
+
+    def verdict() -> Verdict:
+        expected = _field(field)
+        accepted = expected if isinstance(expected, list) else [expected]
+        # Data frames write 12 as 12.0 once a column has a gap.
+        return by_answer(_output(), [one if isinstance(one, str) else str(one).removesuffix(".0") for one in accepted])
+
+    _give(verdict)
+
+
+@app.command()
+def number(
+    field: Field = "answer", tolerance: Annotated[float, typer.Option(min=0, help="The absolute tolerance.")] = 1e-6
+) -> None:
+    """1 if the last number in the agent's final answer is the task's."""
+    _give(lambda: by_number(_output(), _field(field), tolerance=tolerance))
+
+
+@app.command()
+def judge(
+    rubric: Rubric = None,
+    url: Url = None,
+    model: Model = None,
+    file: Annotated[list[Path] | None, typer.Option(help="A file of the agent's to show as well; repeatable.")] = None,
+) -> None:
+    """A model grades the agent's output by a rubric. Its key is FORGE_JUDGE_API_KEY."""
+
+    def verdict() -> Verdict:
+        work = {"output": _output()} | {str(path): _agents_file(path) for path in file or ()}
+        return by_rubric(work, task=_field("prompt"), rubric=rubric or _field("rubric"), judge=_judge(url, model))
+
+    _give(verdict)
+
+
+@app.command()
+def agent(
+    rubric: Rubric = None,
+    url: Url = None,
+    model: Model = None,
+    max_calls: Annotated[int, typer.Option(min=2, help="The judge's budget of model calls.")] = 30,
+) -> None:
+    """A model with a shell runs what the agent made, then grades it by a rubric."""
+    _give(
+        lambda: by_agent(
+            Path.cwd(),
+            task=_field("prompt"),
+            rubric=rubric or _field("rubric"),
+            judge=_judge(url, model),
+            work=_output(),
+            max_calls=max_calls,
+        )
+    )
+
+
+def _give(decide: Callable[[], Verdict]) -> None:
+    path = os.environ.get("FORGE_REWARD_FILE")
+    # A crash exits with 1, which would count as a zero, unless the file says otherwise.
+    if path:
+        Path(path).write_text(to_json(Verdict(error="`forgeway verify` ended before its verdict")))
+    try:
+        verdict = decide()
+    except ForgewayError as error:
+        verdict = Verdict(error=str(error))
+    if path:
+        Path(path).write_text(to_json(verdict))
+    print(to_json(verdict))
+    if verdict.error:
+        sys.exit(ERROR_EXIT)
+
+
+def _given(variable: str) -> Path:
+    if not (path := os.environ.get(variable)) or not Path(path).is_file():
+        raise ForgewayError(f"{variable} names no file; run this as `forgeway run --verify`, or set it")
+    return Path(path)
+
+
+def _field(name: str, *, required: bool = True) -> Any:
+    try:
+        row = json.loads(_given("FORGE_TASK_FILE").read_bytes())
+        value = row.get(name, {key.strip().lower(): item for key, item in row.items()}.get(name.lower()))
+    except (ValueError, AttributeError):
+        raise ForgewayError("FORGE_TASK_FILE must hold one task as a JSON object") from None
+    if required and value in (None, ""):
+        raise ForgewayError(f"the task has no `{name}` field; add one to its row")
+    return value
+
+
+def _names(field: str) -> list[str]:
+    """A list; or, in a spreadsheet's cell, a JSON list or one name a line."""
+    names = _field(field, required=False) or []
+    if isinstance(names, str):
+        try:
+            names = json.loads(names)
+        except ValueError:
+            names = [line.strip() for line in names.splitlines() if line.strip()]
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise ForgewayError(f"the task's `{field}` must be a list of test names")
+    return names
+
+
+def _output() -> str:
+    with _given("FORGE_AGENT_STDOUT").open("rb") as file:
+        return read_ends(file, MAX_CHARACTERS)
+
+
+def _agents_file(path: Path) -> str:
+    # A link could show the judge a reference solution as the agent's own.
+    if not path.is_file() or not path.resolve().is_relative_to(Path.cwd().resolve()):
+        return "[the agent's folder has no such file]"
+    with path.open("rb") as file:
+        return read_ends(file, MAX_CHARACTERS)
+
+
+def _judge(url: str | None, model: str | None) -> Endpoint:
+    if not url or not model:
+        raise ForgewayError("name the judge with --url and --model, or FORGE_JUDGE_URL and FORGE_JUDGE_MODEL")
+    if url.rstrip("/") == os.environ.get("FORGE_BASE_URL"):
+        raise ForgewayError("the judge's URL is the episode's own, where it would be trained on; use another")
+    return Endpoint(base_url=url, model=model, api_key=os.environ.get("FORGE_JUDGE_API_KEY"))
