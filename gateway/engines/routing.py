@@ -58,7 +58,7 @@ class Router:
 
     def __init__(self, *, shared_cache: bool = False) -> None:
         self._shared_cache = shared_cache
-        self._seen: LRUCache[Hashable, dict[str, int]] = LRUCache(50_000)
+        self._seen: LRUCache[Hashable, dict[str, int]] = LRUCache(16_384)
 
     def choose(self, generation: Generation, version: int, loads: Mapping[str, Load]) -> Route:
         prompt_tokens = len(generation.prompt_ids)

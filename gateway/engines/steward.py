@@ -245,7 +245,7 @@ class Steward:
             return
         self._draft, folder = live.path, Path(str(live.path), "draft")
         # The gateway need not see the weights folder, nor have the trainer's settings; either tells of a draft.
-        has_draft = self._settings.train.draft_model or await asyncio.to_thread(os.path.isdir, folder)
+        has_draft = bool(self._settings.train.draft_model) or await asyncio.to_thread(os.path.isdir, folder)
         if not has_draft or (self._findings and self._findings.built_in):
             return
         try:
