@@ -16,12 +16,12 @@ STOCK: ChatCompletionFunctionToolParam = {
 }
 INSTRUCTIONS: list[ChatCompletionMessageParam] = [
     {"role": "system", "content": "Look the item up with the stock tool, then answer with the count only."},
-    {"role": "user", "content": "How many pens are there?"},
+    {"role": "user", "content": 'How many "pens" are there?'},
     {
         "role": "assistant",
         "tool_calls": [{"id": "a", "type": "function", "function": {"name": "stock", "arguments": '{"item": "pens"}'}}],
     },
-    {"role": "tool", "tool_call_id": "a", "content": "shelf 52, count 17, price 30"},
+    {"role": "tool", "tool_call_id": "a", "content": "shelf 52, count 17, price 30, sold 64"},
     {"role": "assistant", "content": "17"},
 ]
 

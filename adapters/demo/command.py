@@ -26,7 +26,7 @@ from .task import HELD_OUT_ITEMS, Task, draw
 
 T = TypeVar("T")
 
-STEPS = 20
+STEPS = 12
 TASKS_PER_ITEM = 4
 MASTERED_GROUPS = 24
 """Training ends early after this many groups in a row with nothing to learn from, if their tasks were solved."""

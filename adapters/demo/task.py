@@ -13,7 +13,9 @@ HELD_OUT_ITEMS = (
     "oranges", "peaches", "potatoes", "blankets", "knives", "jars", "desks", "mirrors", "notebooks", "envelopes",
     "bolts", "ladders", "jackets", "scarves", "whistles", "batteries",
 )  # fmt: skip
-_QUESTIONS = ("How many {} are there?", "How many {} do we have?", "How many {} are in stock?")
+# In quotes an item is the same tokens as in the tool call, so a small model can copy one that it has never spelled.
+_QUESTIONS = ('How many "{}" are there?', 'How many "{}" do we have?', 'How many "{}" are in stock?')
+_FIELDS = ("count", "shelf", "price", "sold")
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,6 @@ class Task:
 
 def draw(item: str, rng: random.Random) -> Task:
     """The record's fields come in any order, so the count must be found by its name."""
-    count, shelf, price = rng.sample(range(10, 100), 3)
-    fields = rng.sample([f"count {count}", f"shelf {shelf}", f"price {price}"], 3)
-    return Task(item, rng.choice(_QUESTIONS).format(item), count, ", ".join(fields))
+    values = dict(zip(_FIELDS, rng.sample(range(10, 100), len(_FIELDS)), strict=True))
+    record = ", ".join(f"{name} {values[name]}" for name in rng.sample(_FIELDS, len(_FIELDS)))
+    return Task(item, rng.choice(_QUESTIONS).format(item), values["count"], record)

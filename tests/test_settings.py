@@ -1,0 +1,73 @@
+import os
+
+import pytest
+
+from forgeway.errors import ForgewayError
+from forgeway.settings import as_environment, load_settings
+
+FILE = 'experiment = "from-file"\n[window]\ncapacity = 3\ngroup_size = 5\n[gateway]\nport = 1\n'
+
+
+@pytest.fixture(autouse=True)
+def file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return tmp_path / "forgeway.toml"
+
+
+def test_flags_override_the_environment_which_overrides_the_file(file, monkeypatch):
+    file.write_text(FILE)
+    monkeypatch.setenv("FORGEWAY_WINDOW__CAPACITY", "4")
+    monkeypatch.setenv("FORGEWAY_GATEWAY__PORT", "2")
+    monkeypatch.setenv("FORGEWAY_ENGINE__URLS", '["http://127.0.0.1:1"]')
+    monkeypatch.setenv("FORGEWAY_URL", "is the client's, and no setting")
+    settings = load_settings(None, {"gateway.port": 3, "experiment": None})
+    assert (settings.experiment, settings.window.group_size) == ("from-file", 5)
+    assert (settings.window.capacity, settings.gateway.port, settings.engine.urls) == (4, 3, ["http://127.0.0.1:1"])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_as_windows_saves_it_reads_the_same(file, encoding):
+    file.write_text(FILE)
+    clean = load_settings()
+    file.write_bytes(FILE.replace("\n", "\r\n").encode(encoding))
+    assert load_settings() == clean
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("modle = 'x'", "did you mean model"),
+        ("[trian]\nlora_rank = 1", "did you mean train"),
+        ("learning_rate = 1.0", "did you mean train.learning_rate"),
+        ("[window]\ncapacity = 0", "window.capacity = 0 .* greater than or equal to 1"),
+        ("[train]\nlearning_rate = nan", "finite"),
+        ("experiment = 'a; DROP'", "letters, digits"),
+        ("model = smol", "not valid TOML.*line 1"),
+    ],
+)
+def test_a_mistake_in_the_file_is_named_with_its_fix(file, text, words):
+    file.write_text(text)
+    with pytest.raises(ForgewayError, match=words):
+        load_settings()
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "words"),
+    [
+        ("FORGEWAY_TRAIN__LORARANK", "3", "FORGEWAY_TRAIN__LORARANK; did you mean train.lora_rank"),
+        ("FORGEWAY_WINDOW__CAPACITY", "many", "FORGEWAY_WINDOW__CAPACITY.*integer"),
+        ("FORGEWAY_ENGINE__URLS", "http://127.0.0.1:1", "JSON"),
+    ],
+)
+def test_a_mistake_in_a_variable_is_named_with_its_fix(monkeypatch, name, value, words):
+    monkeypatch.setenv(name, value)
+    with pytest.raises(ForgewayError, match=words):
+        load_settings()
+
+
+def test_a_child_process_gets_the_same_settings_whatever_file_it_finds(file, monkeypatch):
+    flags = {"admin_key": "123", "gateway.chat_template_kwargs": {"enableThinking": False}, "train.max_steps": 3}
+    settings = load_settings(None, flags)
+    file.write_text(FILE)
+    monkeypatch.setattr(os, "environ", {**os.environ, **as_environment(settings)})
+    assert load_settings() == settings
