@@ -9,15 +9,19 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from forgeway import __version__, jsontext
+from forgeway.home import admin_key
+from forgeway.login import viewer_key
 from forgeway.pool import Conflict, NotFound, Pool, Unavailable
 
 from .agent_routes import AgentRoutes, protocol_of
 from .control import control_routes
 from .conversation import Refusal
+from .dashboard import data_routes, page_routes
 from .engines import Fleet
 from .erasure_routes import erasure_routes
 from .guard import Guard
 from .keys import Keys
+from .metrics import metrics_routes
 from .run_routes import run_routes
 from .serving import Serving
 from .text import Codec
@@ -38,7 +42,10 @@ async def running_app(pool: Pool, codec: Codec, keys: Keys) -> AsyncIterator[Fas
     app.include_router(control_routes(pool, keys, fleet))
     app.include_router(run_routes(pool))
     app.include_router(erasure_routes(pool, serving.prompts.forget_all))
-    app.add_middleware(Guard, keys=keys)
+    viewer = viewer_key(admin_key(pool.settings))
+    for router in (data_routes(pool, codec, viewer), page_routes(), metrics_routes(pool)):
+        app.include_router(router)
+    app.add_middleware(Guard, keys=keys, viewer_key=viewer)
     for kind in (Refusal, NotFound, Conflict, Unavailable, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _error_response)
 

@@ -11,12 +11,14 @@ from contextlib import aclosing, contextmanager, suppress
 from msgspec.structs import replace
 
 from forgeway.ids import new_id
+from forgeway.logs import log_about
 from forgeway.pool import NotFound, Pool, Unavailable, patiently
 from forgeway.pool.calls import NewTip
 
 from . import echo, sampling
 from .conversation import FinishReason, Head, Message, Refusal, Reply, Request
 from .engines import Fleet, Generation
+from .metrics import count_call, count_refusal
 from .outlet import Outlet
 from .placing import Caller, Placement, place, reply_digest
 from .prompts import TAIL_TOKENS, Prompt, Prompts
@@ -45,6 +47,14 @@ class Serving:
         return len((await self.prompts.build(placement, call_id="", protocol="", limit=None)).ids)
 
     async def serve(self, outlet: Outlet, caller: Caller) -> None:
+        log_about(episode=caller.episode_id)
+        try:
+            await self._serve(outlet, caller)
+        except Refusal as refusal:
+            count_refusal(refusal)
+            raise
+
+    async def _serve(self, outlet: Outlet, caller: Caller) -> None:
         started = time.monotonic()
         sampling.check_model(outlet.request.model, self._settings)
         self._note_dropped_tools(outlet.request)
@@ -67,6 +77,7 @@ class Serving:
         request = placement.request
         prompt = await self.prompts.build(placement, call_id=new_id("call"), protocol=outlet.protocol.name, limit=limit)
         call, ids = prompt.call, prompt.ids
+        log_about(episode=call.episode_id, call=call.id)
         if len(ids) >= limit:
             raise too_long(len(ids), limit)
         if placement.parent and not placement.parent.call.delivered:
@@ -89,6 +100,7 @@ class Serving:
         call.delivered = failure is None and not outlet.left
         call.seconds = time.monotonic() - started
         await self._store(placement, prompt, message, caller)
+        count_call(call, cached_tokens)
 
         if failure is not None:
             raise failure

@@ -16,6 +16,7 @@ from .learner import Learner
 from .lesson import Lesson, StepFailed
 from .store import Progress, Store
 from .team import Team
+from .trackers import Trackers, tracking
 
 log = logging.getLogger(__name__)
 
@@ -31,12 +32,14 @@ class _Gradient:
 
 
 async def train(pool: Pool, seat: Seat, team: Team, progress: Progress) -> None:
-    await _Loop(pool, seat, team, progress).run()
+    async with tracking(pool) as trackers:
+        await _Loop(pool, seat, team, progress, trackers).run()
 
 
 class _Loop:
-    def __init__(self, pool: Pool, seat: Seat, team: Team, progress: Progress) -> None:
+    def __init__(self, pool: Pool, seat: Seat, team: Team, progress: Progress, trackers: Trackers) -> None:
         self._pool = pool
+        self._trackers = trackers
         self._seat = seat
         self._team = team
         self._progress = progress
@@ -129,6 +132,7 @@ class _Loop:
             return False
         self._has_committed = True
         log.info("step %s: %s", batch.step, _summary(committed))
+        await self._trackers.step(batch.step, committed)
         await self._store.prune()
         return True
 

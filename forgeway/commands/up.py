@@ -4,6 +4,7 @@ import signal
 import time
 from contextlib import suppress
 
+from ..login import login_link
 from ..settings import load_settings
 from ..stack import running
 from . import options
@@ -32,6 +33,7 @@ def up(
             f"\nForgeway is serving {settings.model}. Ctrl-C stops it.\n"
             f"  Agents:   OPENAI_BASE_URL={stack.url}/v1  ANTHROPIC_BASE_URL={stack.url}  (model: policy)\n"
             "  Rewards:  forgeway.Client().finish(reply.id, reward=1.0)\n"
+            f"  Watch:    {login_link(stack.url, stack.admin_key)}\n"
             f"  Logs:     {settings.logs_dir}\n"
         )
         while True:
