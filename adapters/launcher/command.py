@@ -118,6 +118,8 @@ def evaluate(
         pinned = [session.status["version"] if name == "live" else int(name) for name in wanted]
         if max(pinned) > (newest := session.status["newest_version"]):
             raise ForgewayError(f"there is no version {max(pinned)}; the newest is {newest}")
+        if len(set(pinned)) < len(pinned):
+            display.say(f"--versions {versions} is {','.join(map(str, pinned))}; each version is evaluated once")
         return await evaluation.score(session, tasks, pinned, samples)
 
     flags = {"model": model, "experiment": experiment, "home": home, "gateway.port": port}

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from forgeway.errors import ForgewayError
 
@@ -26,7 +27,14 @@ Url = Annotated[str | None, typer.Option(envvar="FORGE_JUDGE_URL", help="The jud
 Model = Annotated[str | None, typer.Option(envvar="FORGE_JUDGE_MODEL", help="The judge's model.")]
 
 
-@app.command()
+class _Hook(TyperCommand):
+    def parse_args(self, *arguments: Any, **options: Any) -> list[str]:
+        # A mistyped flag or a crash would count as a zero, unless the file says otherwise.
+        _write(Verdict(error="`forgeway verify` ended before its verdict; `forgeway run --dry-run` shows why"))
+        return super().parse_args(*arguments, **options)
+
+
+@app.command(cls=_Hook)
 def tests(
     command: Annotated[list[str], typer.Argument(help="After --: the command that writes JUnit XML to {report}.")],
     reports: Annotated[str | None, typer.Option(help="The pattern of the reports, if {report} cannot be used.")] = None,
@@ -44,7 +52,7 @@ def tests(
     )
 
 
-@app.command()
+@app.command(cls=_Hook)
 def answer(field: Field = "answer") -> None:
     """1 if the agent's final answer is the task's."""
 
@@ -57,7 +65,7 @@ def answer(field: Field = "answer") -> None:
     _give(verdict)
 
 
-@app.command()
+@app.command(cls=_Hook)
 def number(
     field: Field = "answer", tolerance: Annotated[float, typer.Option(min=0, help="The absolute tolerance.")] = 1e-6
 ) -> None:
@@ -65,7 +73,7 @@ def number(
     _give(lambda: by_number(_output(), _field(field), tolerance=tolerance))
 
 
-@app.command()
+@app.command(cls=_Hook)
 def judge(
     rubric: Rubric = None,
     url: Url = None,
@@ -81,7 +89,7 @@ def judge(
     _give(verdict)
 
 
-@app.command()
+@app.command(cls=_Hook)
 def agent(
     rubric: Rubric = None,
     url: Url = None,
@@ -102,19 +110,19 @@ def agent(
 
 
 def _give(decide: Callable[[], Verdict]) -> None:
-    path = os.environ.get("FORGE_REWARD_FILE")
-    # A crash exits with 1, which would count as a zero, unless the file says otherwise.
-    if path:
-        Path(path).write_text(to_json(Verdict(error="`forgeway verify` ended before its verdict")))
     try:
         verdict = decide()
     except ForgewayError as error:
         verdict = Verdict(error=str(error))
-    if path:
-        Path(path).write_text(to_json(verdict))
+    _write(verdict)
     print(to_json(verdict))
     if verdict.error:
         sys.exit(ERROR_EXIT)
+
+
+def _write(verdict: Verdict) -> None:
+    if path := os.environ.get("FORGE_REWARD_FILE"):
+        Path(path).write_text(to_json(verdict))
 
 
 def _given(variable: str) -> Path:

@@ -201,3 +201,8 @@ def test_the_command_reads_the_hooks_variables_and_writes_its_file(
     )
     assert done.returncode == (75 if "error" in outcome else 0), done.stderr
     assert json.loads((tmp_path / "reward").read_text()).items() >= outcome.items()
+
+
+def test_a_mistyped_flag_is_an_error_not_a_zero(tmp_path):
+    run_command("verify", "judge", "--rubrik", "r", cwd=tmp_path, FORGE_REWARD_FILE="reward")
+    assert "ended before its verdict" in json.loads((tmp_path / "reward").read_text())["error"]
