@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test check test-vllm test-scaffolds test-slow test-cuda
+.PHONY: chaos demo test check test-vllm test-scaffolds test-slow test-cuda
 
 demo: $(READY)
 	$(BIN)/forgeway demo $(ARGS)
@@ -22,6 +22,9 @@ test-vllm: $(READY)
 test-scaffolds: $(READY)
 	scripts/install-scaffolds.sh
 	$(BIN)/pytest -m scaffolds $(ARGS)
+
+chaos: $(READY)
+	$(BIN)/python -m tests.chaos $(ARGS)
 
 test-slow: $(READY)
 	$(BIN)/pytest -m slow $(ARGS)

@@ -1,0 +1,173 @@
+"""The load: agents on the official SDKs, which retry as they do by default, and a record of what they saw."""
+
+import asyncio
+import itertools
+import random
+from collections import Counter
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import anthropic
+import httpx
+import openai
+
+from forgeway import AsyncClient, ControlError
+from tests.support.stack import ADMIN_KEY
+
+TOKENS = 5
+ATTEMPTS = 5
+
+
+class Reply(NamedTuple):
+    id: str
+    text: str
+    tokens: int
+    episode: str
+    version: int
+
+
+@dataclass
+class Seen:
+    replies: list[Reply] = field(default_factory=list)
+    groups: dict[str, str] = field(default_factory=dict)
+    """By the name under which each was asked for."""
+    rewards: dict[str, float] = field(default_factory=dict)
+    call_rewards: dict[str, float] = field(default_factory=dict)
+    statuses: Counter = field(default_factory=Counter)
+
+
+class Broken(Exception):
+    """A stream ended without its last event."""
+
+
+def _reply(response, call_id, text, tokens):
+    headers = response.headers
+    return Reply(call_id, text, tokens, headers["x-forgeway-episode"], int(headers["x-forgeway-version"]))
+
+
+async def _chat(sdks, history):
+    raw = await sdks[0].chat.completions.with_raw_response.create(model="policy", messages=history, max_tokens=TOKENS)
+    answer = raw.parse()
+    return _reply(raw, answer.id, answer.choices[0].message.content or "", answer.usage.completion_tokens)
+
+
+async def _chat_stream(sdks, history):
+    options = {"max_tokens": TOKENS, "stream": True, "stream_options": {"include_usage": True}}
+    async with await sdks[0].chat.completions.create(model="policy", messages=history, **options) as stream:
+        chunks = [chunk async for chunk in stream]
+    if not chunks or not chunks[-1].usage:
+        raise Broken
+    text = "".join(choice.delta.content or "" for chunk in chunks for choice in chunk.choices)
+    return _reply(stream.response, chunks[-1].id, text, chunks[-1].usage.completion_tokens)
+
+
+async def _responses(sdks, history):
+    raw = await sdks[0].responses.with_raw_response.create(model="policy", input=history, max_output_tokens=TOKENS)
+    answer = raw.parse()
+    return _reply(raw, answer.id, answer.output_text, answer.usage.output_tokens)
+
+
+async def _messages_stream(sdks, history):
+    async with await sdks[1].messages.create(
+        model="policy", messages=history, max_tokens=TOKENS, stream=True
+    ) as stream:
+        events = [event async for event in stream]
+    if not events or events[-1].type != "message_stop":
+        raise Broken
+    text = "".join(event.delta.text for event in events if event.type == "content_block_delta")
+    return _reply(stream.response, events[0].message.id, text, events[-2].usage.output_tokens)
+
+
+class Agents:
+    def __init__(self, url, seed):
+        self.seen = Seen()
+        self._url = url
+        self._random = random.Random(seed)
+        self._numbers = itertools.count()
+        self._stopping = False
+        self._openai = openai.AsyncOpenAI(base_url=url, api_key="none")
+        self._anthropic = anthropic.AsyncAnthropic(base_url=url, api_key="none")
+
+    @asynccontextmanager
+    async def working(self):
+        """On leaving, what is begun is finished."""
+        async with AsyncClient(self._url, ADMIN_KEY) as self._forge, self._openai, self._anthropic:
+            while True:
+                with suppress(ControlError):
+                    await self._forge.status()
+                    break
+                await asyncio.sleep(0.2)
+            async with asyncio.TaskGroup() as tasks:
+                for job in (self._play_group, self._play_group, self._play_alone):
+                    tasks.create_task(self._repeat(job))
+                yield self
+                self._stopping = True
+
+    async def vanish(self):
+        """Open a group, and never be heard from again. Returns its id."""
+        name = f"group-{next(self._numbers)}"
+        headers = {"authorization": f"Bearer {ADMIN_KEY}", "idempotency-key": name}
+        async with httpx.AsyncClient(base_url=self._url, headers=headers, timeout=60, trust_env=False) as http:
+            while name not in self.seen.groups:
+                with suppress(httpx.HTTPError):
+                    answer = await http.post("/api/groups?wait=5", json={"task": name})
+                    self.seen.groups[name] = answer.raise_for_status().json()["id"]
+                await asyncio.sleep(0.1)
+        return self.seen.groups[name]
+
+    async def _repeat(self, job):
+        while not self._stopping:
+            await job()
+
+    async def _play_group(self):
+        name = f"group-{next(self._numbers)}"
+        group = await self._forge.open_group(name, size=self._random.choice([2, 2, 3]))
+        self.seen.groups[name] = group.id
+        await asyncio.gather(*(self._play(one.base_url, one.api_key, one.id) for one in group.episodes))
+
+    async def _play_alone(self):
+        await self._play(f"{self._url}/v1", "none", None)
+        await asyncio.sleep(1)
+
+    async def _play(self, base_url, api_key, episode_id):
+        sdks = (
+            self._openai.with_options(base_url=base_url, api_key=api_key),
+            self._anthropic.with_options(base_url=base_url.removesuffix("/v1"), api_key=api_key),
+        )
+        speak = self._random.choice([_chat, _chat_stream, _responses, _messages_stream])
+        history, reply = [], None
+        for turn in range(self._random.randint(1, 2)):
+            history.append({"role": "user", "content": f"Turn {turn} of {next(self._numbers)}"})
+            if (reply := await self._ask(speak, sdks, history)) is None:
+                break
+            self.seen.replies.append(reply)
+            history.append({"role": "assistant", "content": reply.text})
+        try:
+            await self._score(episode_id, reply)
+        except ControlError as error:
+            self.seen.statuses[error.status] += 1
+
+    async def _ask(self, speak, sdks, history):
+        for _ in range(ATTEMPTS):
+            try:
+                return await speak(sdks, history)
+            except (openai.APIStatusError, anthropic.APIStatusError) as error:
+                self.seen.statuses[error.status_code] += 1
+                if 400 <= error.status_code < 500:
+                    return None
+            except (openai.APIError, anthropic.APIError, Broken, httpx.TransportError):
+                self.seen.statuses["cut"] += 1
+        return None
+
+    async def _score(self, episode_id, reply):
+        if reply is None:
+            if episode_id:
+                await self._forge.finish(episode_id, error="the agent got no reply")
+            return
+        if self._random.random() < 0.3:
+            await self._forge.reward_call(reply.id, bonus := self._random.random())
+            self.seen.call_rewards[reply.id] = bonus
+        reward = self._random.random()
+        await self._forge.finish(episode_id or reply.id, reward, task=None if episode_id else "alone")
+        self.seen.rewards[reply.episode] = reward
