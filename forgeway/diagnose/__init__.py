@@ -1,0 +1,1 @@
+"""`forgeway diagnose`: rules that name the known failures, and an analyst for the others. Private."""

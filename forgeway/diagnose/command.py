@@ -1,0 +1,84 @@
+"""`forgeway diagnose`."""
+
+import asyncio
+import json
+import sys
+import textwrap
+from typing import Annotated, Any
+
+import typer
+
+from ..commands import options
+from ..commands.terminal import printable
+from ..pool import open_pool
+from ..pool.changes import record
+from ..pool.evidence import read_evidence
+from ..settings import Settings, load_settings
+from .analyst import investigate
+from .rules import find
+
+
+def diagnose(
+    model: Annotated[
+        str | None, typer.Option(metavar="URL", help="An OpenAI-compatible server, whose model investigates too.")
+    ] = None,
+    model_name: Annotated[str | None, typer.Option(help="Which of its models, if it has several.")] = None,
+    apply: Annotated[bool, typer.Option("--apply", help="Make the proposed changes that are allowed.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    config: options.Config = None,
+    experiment: options.Experiment = None,
+    home: options.Home = None,
+    database_url: options.DatabaseUrl = None,
+) -> None:
+    """Say why the run is not learning, and what to change. Nothing else need be running."""
+    settings = load_settings(config, {"experiment": experiment, "home": home, "database_url": database_url})
+    asyncio.run(_diagnose(settings, model, model_name, apply=apply, as_json=as_json))
+
+
+async def _diagnose(settings: Settings, url: str | None, name: str | None, *, apply: bool, as_json: bool) -> None:
+    def say(text: str) -> None:
+        if not as_json:
+            print(printable(text), flush=True)
+
+    async with open_pool(settings, create=False) as pool:
+        run = await read_evidence(pool.database, settings)
+        findings = find(run)
+        say(f"{settings.experiment}: step {run.status['step']}, waiting for {run.status['waiting_for']}")
+        for finding in findings:
+            say(f"\n{finding.name}\n{_indented(f'Evidence: {finding.evidence}.')}\n{_indented(finding.advice)}")
+        if not findings:
+            short = " The rules about trends need six steps." if run.status["step"] < 6 else ""
+            say(f"\nNo finding.{short}")
+
+        proposals = [finding.proposal for finding in findings if finding.proposal]
+        conclusion = None
+        if url is not None:
+            analysis = await investigate(pool, run, findings, url=url, name=name, on_call=_note)
+            conclusion, proposals = analysis.conclusion, [*analysis.proposals, *proposals]
+            say(f"\nThe analyst says\n{_indented(conclusion)}")
+        # Of several for one setting, the first stands.
+        proposals = [one for at, one in enumerate(proposals) if all(one.setting != it.setting for it in proposals[:at])]
+        refusals = await record(pool.database, proposals, dry_run=not apply)
+
+    changes: list[dict[str, Any]] = []
+    for proposal, refusal in zip(proposals, refusals, strict=True):
+        changes.append({**proposal._asdict(), "applied": apply and refusal is None, "refusal": refusal})
+        done = "The trainer takes it up with its next step." if apply else "--apply would make this change."
+        outcome = f"It cannot be applied: {refusal}." if refusal else done
+        say(f"\nProposed: {proposal.setting} = {proposal.value}\n{_indented(proposal.reason)}\n{_indented(outcome)}")
+    if as_json:
+        found = [{"name": one.name, "evidence": one.evidence, "advice": one.advice} for one in findings]
+        print(
+            json.dumps(
+                {"step": run.status["step"], "findings": found, "analyst": conclusion, "changes": changes}, indent=2
+            )
+        )
+
+
+def _indented(text: str) -> str:
+    lines = (line for paragraph in text.splitlines() for line in textwrap.wrap(paragraph, 100, break_long_words=False))
+    return textwrap.indent("\n".join(lines), "  ")
+
+
+def _note(call: str) -> None:
+    print(printable(f"analyst: {' '.join(call.split())}"), file=sys.stderr)

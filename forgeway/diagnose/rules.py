@@ -1,0 +1,228 @@
+"""The known failures, each a pure function of the evidence. docs/diagnose.md gives every threshold."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import fmean, median
+
+from ..pool.evidence import Evidence
+from ..pool.reading import Record
+from ..tuning import Proposal, lookup
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    evidence: str
+    advice: str
+    """It names the setting to change."""
+    change: tuple[str, float] | None = None
+    """What `--apply` does about it."""
+
+    @property
+    def proposal(self) -> Proposal | None:
+        return Proposal(*self.change, f"{self.name}: {self.evidence}") if self.change else None
+
+
+def find(run: Evidence) -> list[Finding]:
+    return [finding for rule in RULES if (finding := rule(run))]
+
+
+def no_signal(run: Evidence) -> Finding | None:
+    compared = [group for group in run.groups if group["drop_reason"] != "too_few"]
+    uniform = [
+        group["reward"] for group in compared if group["drop_reason"] == "no_signal" and group["reward"] is not None
+    ]
+    if len(run.groups) >= 12 and len(compared) <= 0.2 * len(run.groups):
+        return Finding(
+            "no_signal",
+            f"{len(run.groups) - len(compared)} of the last {len(run.groups)} groups had fewer than two scored episodes",
+            "Nothing can be compared. Look at episodes.error, keep window.group_size above 1, and where tasks never "
+            'repeat set reward.baseline = "domain".',
+        )
+    if len(compared) < 12 or len(uniform) < 0.8 * len(compared) or _progress(run, fmean(uniform)) >= 0.5:
+        return None
+    commonest, _ = Counter(round(reward, 6) for reward in uniform).most_common(1)[0]
+    return Finding(
+        "no_signal",
+        f"in {len(uniform)} of the last {len(compared)} groups every episode had the same reward, most often {commonest:g}",
+        "Check the verifier. If that reward is failure, add easier tasks or partial rewards; if it is success, harder "
+        f"tasks. Raising window.group_size (now {lookup(run.config, 'window.group_size')}) finds rarer differences.",
+    )
+
+
+def entropy_collapse(run: Evidence) -> Finding | None:
+    early, late = _early_and_late(run, "entropy")
+    _, reward = _early_and_late(run, "reward_mean")
+    # A policy that has found the answer is right to be sure of it.
+    if not late < 0.25 * early or _progress(run, reward) >= 0.4:
+        return None
+    return Finding(
+        "entropy_collapse",
+        f"entropy fell from {early:.3g} to {late:.3g} while the mean reward went from "
+        f"{_early_and_late(run, 'reward_mean')[0]:.3g} to {reward:.3g}, of a best of {run.best_reward or 0:g}",
+        "The policy has stopped exploring before it learned the task. Lower train.learning_rate, raise "
+        "train.temperature, and consider `forgeway rollback` to a version from before the fall.",
+        _halved_rate(run),
+    )
+
+
+def logprob_gap(run: Evidence) -> Finding | None:
+    early, late = _early_and_late(run, "logprob_diff")
+    if not (late > 0.3 or (late > 0.03 and late > 3 * early)):
+        return None
+    _, lag = _early_and_late(run, "lag_mean")
+    evidence = f"the gap between the engine's and the trainer's logprobs went from {early:.2g} to {late:.2g} a token"
+    if lag < 0.5:
+        advice = (
+            "Lag does not explain it: the engine and the trainer compute different things from the same weights. "
+            "Run `forgeway doctor`, serve without quantization, and match train.dtype to the engine's."
+        )
+        return Finding("logprob_gap", f"{evidence}, with next to no lag", advice)
+    advice = "The policy moves too far between sampling and training. Lower train.learning_rate or window.capacity."
+    return Finding("logprob_gap", f"{evidence}, at a lag of {lag:.1f} steps", advice, _halved_rate(run))
+
+
+def truncation(run: Evidence) -> Finding | None:
+    cut = [call for call in run.calls if call["finish_reason"] == "length"]
+    if len(run.calls) < 20 or len(cut) < 0.3 * len(run.calls):
+        return None
+    return Finding(
+        "truncation",
+        f"{len(cut)} of the last {len(run.calls)} replies were cut off, at a median of "
+        f"{median(call['tokens'] for call in cut):.0f} tokens; see `forgeway show {cut[-1]['id']}`",
+        "Raise the agent's max_tokens, or the engine's --max-model-len. If the replies ramble, lower train.temperature "
+        "or turn thinking off in gateway.chat_template_kwargs.",
+    )
+
+
+_FORK_ADVICE = {
+    "template": 'Set gateway.reasoning = "keep", so that the template does not render the history anew.',
+    "tools_changed": "Have the agent offer the same tools, in the same order, in every call of an episode.",
+    "new_context": "Keep the opening messages the same through an episode; a clock in the system prompt breaks them.",
+}
+
+
+def prefix_breaks(run: Evidence) -> Finding | None:
+    later = [call for call in run.calls if call["parent_id"] or call["fork_reason"]]
+    forks = [call for call in later if call["fork_reason"]]
+    if len(later) < 20 or len(forks) < 0.4 * len(later):
+        return None
+    reason, _ = Counter(call["fork_reason"] for call in forks).most_common(1)[0]
+    example = next(call for call in reversed(forks) if call["fork_reason"] == reason)
+    difference = "where {was!r} became {now!r} after {same!r}; ".format_map(d) if (d := example["fork_detail"]) else ""
+    advice = _FORK_ADVICE.get(reason, "Have the agent send its history back unchanged, and compact it less often.")
+    return Finding(
+        "prefix_breaks",
+        f"{len(forks)} of the last {len(later)} follow-up calls started a new branch, most often for {reason}, "
+        f"{difference}see `forgeway show {example['id']}`",
+        f"Training stays correct, but each break is computed again by the engine and the trainer. {advice}",
+    )
+
+
+def straggler(run: Evidence) -> Finding | None:
+    head, window = run.head, run.status["window"]
+    durations = [group["seconds"] for group in run.groups if not group["gathered"] and group["seconds"] is not None]
+    if head is None or not durations:
+        return None
+    admitted = window["next_position"] - run.status["head"]
+    blocks = admitted >= window["capacity"] or window["finished"] > 0
+    if not blocks or head["behind"] < (admitted - 1) / 2 or head["seconds"] < max(4 * median(durations), 30):
+        return None
+    return Finding(
+        "straggler",
+        f"the group at the head (task {head['task'][:80]!r}) has run for {head['seconds']:.0f} s, against a median of "
+        f"{median(durations):.0f} s, with {head['open']} of {head['size']} episodes open and {head['behind']} groups done "
+        f"behind it; see `forgeway show {head['episode']}`",
+        "If its agent is stuck, lower window.lease_seconds or window.deadline_seconds, or give `forgeway run` a "
+        "--timeout. If such tasks are just long, raise window.fraction and window.capacity.",
+    )
+
+
+def starved_trainer(run: Evidence) -> Finding | None:
+    steps = [step for step in run.steps[-8:] if step["interval"] and "seconds" in step]
+    if len(steps) < 4:
+        return None
+    # Time that went into groups without a signal is another rule's business. Medians ignore a pause between runs.
+    interval = median(step["interval"] * (1 - step.get("no_signal_fraction", 0)) for step in steps)
+    busy = median(step["seconds"] for step in steps)
+    if interval < 10 or busy > 0.1 * interval:
+        return None
+    return Finding(
+        "starved_trainer",
+        f"a step takes {busy:.1f} s, and its groups take {interval:.0f} s to arrive; {run.status['window']['open']} "
+        f"groups are open now, of the {lookup(run.config, 'window.capacity')} that the window admits",
+        "Run more agents at once (`forgeway run --concurrency`). If the window is full, raise window.capacity; "
+        "if the engines are, add to engine.urls.",
+    )
+
+
+def domain_regression(run: Evidence) -> Finding | None:
+    curves: dict[str, list[float]] = {}
+    for step in run.steps:
+        for domain, reward in step.get("reward_by_domain", {}).items():
+            curves.setdefault(domain, []).append(reward)
+    falls = {domain: _fall(curve) for domain, curve in curves.items() if len(curve) >= 8}
+    fallen = {domain: fall for domain, fall in falls.items() if fall}
+    if not fallen or len(falls) < 2:
+        return None
+    told = "; ".join(f"{domain!r} fell from {best:.3g} to {now:.3g}" for domain, (best, now) in fallen.items())
+    others = "the other domains did not" if len(fallen) < len(falls) else "no domain held"
+    return Finding(
+        "domain_regression",
+        f"the reward of {told}, and {others}",
+        "Give it more weight (`forgeway run FILE:WEIGHT`), and raise train.groups_per_step so that each step sees "
+        "every domain.",
+        ("train.groups_per_step", 2 * lookup(run.config, "train.groups_per_step")),
+    )
+
+
+RULES: Sequence[Callable[[Evidence], Finding | None]] = (
+    no_signal,
+    entropy_collapse,
+    logprob_gap,
+    truncation,
+    prefix_breaks,
+    straggler,
+    starved_trainer,
+    domain_regression,
+)
+
+
+def _early_and_late(run: Evidence, metric: str) -> tuple[float, float]:
+    """Medians over the first and the last third of the run, ten steps each at most. NaN, which passes no threshold,
+    for a run of under six steps."""
+    size = min(run.status["step"] // 3, 10)
+    # The first step has no lag, and so no gap, whatever follows.
+    first = run.first_steps[1:] if metric == "logprob_diff" else run.first_steps
+    return (_median(first[:size], metric), _median(run.steps[-size:], metric)) if size >= 2 else (math.nan, math.nan)
+
+
+def _median(steps: Sequence[Record], metric: str) -> float:
+    values = [step[metric] for step in steps if step.get(metric) is not None]
+    return median(values) if values else math.nan
+
+
+def _progress(run: Evidence, reward: float) -> float:
+    """How much of the way from the first steps' reward to the best episode's this is. 0 if there was no way to go."""
+    start = _median(run.first_steps[:3], "reward_mean")
+    if run.best_reward is None or run.worst_reward is None:
+        return 0.0
+    room = run.best_reward - start
+    return (reward - start) / room if room > 0.2 * (run.best_reward - run.worst_reward) else 0.0
+
+
+def _fall(curve: Sequence[float]) -> tuple[float, float] | None:
+    """The best earlier mean and the latest one, if noise does not explain the difference."""
+    size = min(len(curve) // 2, 30)
+    now = fmean(curve[-size:])
+    best = max(fmean(curve[at : at + size]) for at in range(len(curve) - 2 * size + 1))
+    # From one step to the next a trend adds little, so these differences measure the noise alone.
+    noise = math.sqrt(fmean((later - earlier) ** 2 for earlier, later in pairwise(curve)) / 2)
+    return (best, now) if best - now > max(4 * noise * math.sqrt(2 / size), 0.1 * abs(best)) else None
+
+
+def _halved_rate(run: Evidence) -> tuple[str, float]:
+    return "train.learning_rate", lookup(run.config, "train.learning_rate") / 2

@@ -1,0 +1,153 @@
+"""Changes to the running trainer's settings: `diagnose` records them, and the trainer adopts and undoes them.
+
+The trainer checks the bounds itself, so nothing that writes a row can take it past them.
+"""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from sqlalchemy import Row
+
+from .. import jsontext, tuning
+from ..settings import Settings, TrainSettings
+from ..tuning import Comparison, Proposal
+from .browsing import EVALUATED_VERSIONS
+from .database import Database, Transaction
+
+log = logging.getLogger(__name__)
+
+
+async def record(database: Database, proposals: Sequence[Proposal], *, dry_run: bool = False) -> list[str | None]:
+    """For each proposal, why it cannot be recorded, or None. A setting is changed once at most."""
+    if not proposals:
+        return []
+    async with database.transaction() as tx:
+        if not dry_run:
+            await tx.run("LOCK TABLE _changes IN EXCLUSIVE MODE")
+        obstacle = await _obstacle(tx)
+        config = await tx.value("SELECT config FROM _steps ORDER BY step DESC LIMIT 1") or {}
+        outcomes = []
+        for setting, value, reason in proposals:
+            configured = _configured(config, setting)
+            why = tuning.objection(setting, value, configured) if config else "the trainer has taken no step yet"
+            why = why or obstacle or await _repeats(tx, config, setting, value)
+            outcomes.append(why)
+            if why is None and not dry_run:
+                await tx.run(
+                    "INSERT INTO _changes (setting, value, configured, reason) VALUES (:s, :value, :configured, :reason)",
+                    s=setting,
+                    value=value,
+                    configured=configured,
+                    reason=jsontext.storable(reason),
+                )
+        return outcomes
+
+
+async def settings_for_step(database: Database, settings: Settings, step: int) -> TrainSettings:
+    """Adopt what is pending and undo what has done harm. Repeating it changes nothing."""
+    own = settings.model_dump(include={"train"})
+    values = {}
+    async with database.transaction() as tx:
+        for change in await _standing(tx):
+            configured = tuning.lookup(own, change.setting)
+            if why := await _reason_to_end(tx, change, configured):
+                state = "refused" if change.state == "pending" else "undone"
+                log.warning("the change of %s to %g is %s: %s", change.setting, change.value, state, why)
+                await tx.run(
+                    "UPDATE _changes SET state = :state, outcome = :why WHERE id = :id",
+                    state=state,
+                    why=why,
+                    id=change.id,
+                )
+                continue
+            if change.state == "pending":
+                log.info("from step %s on, %s is %g", step, change.setting, change.value)
+                await tx.run(
+                    "UPDATE _changes SET state = 'active', first_step = :step WHERE id = :id", step=step, id=change.id
+                )
+            values[change.setting.removeprefix("train.")] = type(configured)(change.value)
+    return settings.train.model_copy(update=values)
+
+
+async def _standing(tx: Transaction) -> Sequence[Row[Any]]:
+    return await tx.all("SELECT * FROM _changes WHERE state IN ('pending', 'active') ORDER BY id")
+
+
+def _configured(config: dict[str, Any], setting: str) -> float | None:
+    """A step that ran with changes keeps the trainer's own values under `configured`."""
+    configured: float | None = tuning.lookup(config.get("configured", {}), setting)
+    return tuning.lookup(config, setting) if configured is None else configured
+
+
+async def _obstacle(tx: Transaction) -> str | None:
+    if await _latest_evaluated(tx, 0, 2**31 - 1) is None:
+        return "no version has been evaluated, so harm would go unnoticed; run `forgeway eval` first"
+    for change in await _standing(tx):
+        if change.state == "pending" or await _trial(tx, change.first_step) is None:
+            return (
+                f"the change of {change.setting} has not been evaluated yet; run `forgeway eval` after its first step"
+            )
+    return None
+
+
+async def _repeats(tx: Transaction, config: dict[str, Any], setting: str, value: float) -> str | None:
+    if value == tuning.lookup(config, setting):
+        return "it has that value already"
+    state = await tx.value(
+        """SELECT state FROM _changes
+           WHERE setting = :setting AND (state = 'pending' OR state = 'undone' AND value = :value) LIMIT 1""",
+        setting=setting,
+        value=value,
+    )
+    return {"pending": "another change to it comes first", "undone": "that value was tried, and undone"}.get(state)
+
+
+async def _reason_to_end(tx: Transaction, change: Row[Any], configured: float | None) -> str | None:
+    if objection := tuning.objection(change.setting, change.value, configured):
+        return objection
+    if configured != change.configured:
+        return f"the trainer's own settings now say {configured:g}"
+    trial = await _trial(tx, change.first_step) if change.state == "active" else None
+    if trial and trial[2].is_worse:
+        old, new, found = trial
+        return (
+            f"evaluation fell from {found.before:.3g} (version {old}) to {found.after:.3g} (version {new}) on "
+            f"{found.tasks} tasks; to undo its steps too, run `forgeway rollback {old}`"
+        )
+    return None
+
+
+async def _trial(tx: Transaction, first_step: int) -> tuple[int, int, Comparison] | None:
+    """The last version evaluated before a change, the latest since, and how they compare."""
+    old, new = await _latest_evaluated(tx, 0, first_step - 1), await _latest_evaluated(tx, first_step, 2**31 - 1)
+    if old is None or new is None:
+        return None
+    found = tuning.compare(await _scores(tx, old), await _scores(tx, new))
+    return (old, new, found) if found else None
+
+
+async def _latest_evaluated(tx: Transaction, from_step: int, to_step: int) -> int | None:
+    """Of the versions whose evaluation has scores and is not running."""
+    version: int | None = await tx.value(
+        f"""SELECT version FROM ({EVALUATED_VERSIONS}) evaluated JOIN _versions v USING (version)
+            WHERE step BETWEEN :first AND :last
+              AND version NOT IN (SELECT version FROM _groups WHERE state = 'open' AND split = 'eval')
+              AND EXISTS (
+                  SELECT FROM _groups g JOIN _episodes e ON e.group_id = g.id
+                  WHERE g.split = 'eval' AND g.version = v.version AND e.state = 'scored'
+              )
+            ORDER BY version DESC LIMIT 1""",
+        first=from_step,
+        last=to_step,
+    )
+    return version
+
+
+async def _scores(tx: Transaction, version: int) -> dict[tuple[str, str], float]:
+    rows = await tx.all(
+        """SELECT g.domain, g.task, avg(e.reward) AS reward FROM _groups g JOIN _episodes e ON e.group_id = g.id
+           WHERE g.split = 'eval' AND g.version = :version AND e.state = 'scored' GROUP BY 1, 2""",
+        version=version,
+    )
+    return {(row.domain, row.task): row.reward for row in rows}
