@@ -32,28 +32,34 @@ def drop_reason(group: Group, settings: RewardSettings) -> str | None:
     return "no_signal" if math.isclose(min(values), max(values), rel_tol=1e-12) else None
 
 
+def speeds(group: Group, settings: RewardSettings) -> dict[str, float]:
+    """By episode: from 1 (instant) through 1/2 (the median success) toward 0.
+
+    Only successes get any, or giving up would win.
+    """
+    least = settings.of_domain(group.domain).success
+    seconds = {episode.id: episode.seconds for episode in _voters(group) if episode.reward >= least}
+    median = max(statistics.median(seconds.values()), 1e-9) if seconds else 1.0
+    return {one.id: median / (median + seconds[one.id]) if one.id in seconds else 0.0 for one in _voters(group)}
+
+
+def _voters(group: Group) -> list[Episode]:
+    return [episode for episode in group.episodes if any(call.excluded is None for call in episode.calls)]
+
+
 def _returns(group: Group, settings: RewardSettings) -> list[dict[str, float]]:
     """The reward-to-go of each trained call, for each episode that has one."""
-    episodes = [episode for episode in group.episodes if any(call.excluded is None for call in episode.calls)]
-    return [
-        _to_go(episode.calls, episode.reward + settings.speed_weight * speed, settings)
-        for episode, speed in zip(episodes, _speeds(episodes), strict=True)
-    ]
+    own, speed = settings.of_domain(group.domain), speeds(group, settings)
+    return [_to_go(one.calls, one.reward + own.speed_weight * speed[one.id], own) for one in _voters(group)]
 
 
 def _to_go(calls: Sequence[Call], final: float, settings: RewardSettings) -> dict[str, float]:
     returns = {}
     later = final
     for call in reversed([call for call in calls if call.excluded not in _NOT_ACTIONS]):
-        to_go = settings.process_weight * math.fsum(call.rewards.values()) + later
+        process = math.fsum(settings.checks.get(name, 1.0) * reward for name, reward in call.rewards.items())
+        to_go = settings.process_weight * process + later
         if call.excluded is None:
             returns[call.id] = to_go
         later = settings.discount * to_go
     return returns
-
-
-def _speeds(episodes: Sequence[Episode]) -> list[float]:
-    """From 1 (instant) through 1/2 (the median success) toward 0. Only successes get it, or giving up would win."""
-    successes = [episode.seconds for episode in episodes if episode.reward > 0]
-    median = max(statistics.median(successes), 1e-9) if successes else 1.0
-    return [median / (median + episode.seconds) if episode.reward > 0 else 0.0 for episode in episodes]

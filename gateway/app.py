@@ -22,6 +22,7 @@ from .erasure_routes import erasure_routes
 from .guard import Guard
 from .keys import Keys
 from .metrics import metrics_routes
+from .rewards import Grader
 from .run_routes import run_routes
 from .serving import Serving
 from .text import Codec
@@ -31,9 +32,9 @@ _ROUTES = "agents POST to chat/completions, responses or messages, under /v1 or 
 
 
 @asynccontextmanager
-async def running_app(pool: Pool, codec: Codec, keys: Keys) -> AsyncIterator[FastAPI]:
+async def running_app(pool: Pool, codec: Codec, keys: Keys, grader: Grader) -> AsyncIterator[FastAPI]:
     fleet = Fleet(pool.settings, pool, codec)
-    serving = Serving(pool, codec, fleet)
+    serving = Serving(pool, codec, fleet, grader)
     upkeep = Upkeep(pool, fleet, serving)
 
     app = FastAPI(title="Forgeway", version=__version__, openapi_url="/api/openapi.json", docs_url=None, redoc_url=None)

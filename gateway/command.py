@@ -20,7 +20,9 @@ from forgeway.settings import Settings, load_settings
 
 from .app import running_app
 from .keys import Keys
+from .rewards import Grader
 from .text import Codec
+from .workers import run_workers
 
 log = logging.getLogger(__name__)
 
@@ -43,14 +45,28 @@ def gateway(
         config, flags | {"gateway.host": host, "gateway.port": port, "engine.urls": engine_url or None}
     )
     start_logging("gateway")
-    keys = Keys(settings)
+    keys, grader = Keys(settings), Grader(settings.reward)
     with listen(settings.gateway.host, settings.gateway.port, setting="gateway.port") as listener:
         codec = Codec.load(
             settings.model,
             template_kwargs=settings.gateway.chat_template_kwargs,
             keep_reasoning=settings.gateway.reasoning == "keep",
         )
-        uvloop.run(_serve(settings, codec, keys, listener))
+
+        def work() -> None:
+            uvloop.run(_serve(settings, codec, keys, grader, listener))
+
+        if settings.gateway.workers == 1:
+            work()
+        else:
+            uvloop.run(_check(settings, codec))
+            run_workers(settings.gateway.workers, work)
+
+
+async def _check(settings: Settings, codec: Codec) -> None:
+    """So that what would stop every worker is said once."""
+    async with open_pool(settings) as pool:
+        await pool.check_identity(tokenizer=codec.fingerprint)
 
 
 class _Server(uvicorn.Server):
@@ -62,10 +78,10 @@ class _Server(uvicorn.Server):
         yield
 
 
-async def _serve(settings: Settings, codec: Codec, keys: Keys, listener: socket.socket) -> None:
+async def _serve(settings: Settings, codec: Codec, keys: Keys, grader: Grader, listener: socket.socket) -> None:
     async with open_pool(settings) as pool:
         await pool.check_identity(tokenizer=codec.fingerprint)
-        async with running_app(pool, codec, keys) as app:
+        async with running_app(pool, codec, keys, grader) as app:
             server = _Server(
                 uvicorn.Config(
                     app,

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -15,7 +16,7 @@ from prometheus_client import (
     ProcessCollector,
     generate_latest,
 )
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import GaugeMetricFamily, Metric
 
 from forgeway.pool import Pool, Unavailable
 from forgeway.pool.calls import NewCall
@@ -76,13 +77,23 @@ def count_refusal(refusal: Refusal) -> None:
 def metrics_routes(pool: Pool) -> APIRouter:
     router = APIRouter(include_in_schema=False)
     experiment = _Experiment(pool)
+    own = _OWN if pool.settings.gateway.workers == 1 else _OfWorker()
 
     @router.get("/metrics")
     async def metrics() -> Response:
         await experiment.refresh()
-        return Response(generate_latest(_OWN) + generate_latest(experiment), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(generate_latest(own) + generate_latest(experiment), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     return router
+
+
+class _OfWorker:
+    """Whichever worker takes the request answers, so each one's counters are series of their own."""
+
+    def collect(self) -> Iterator[Metric]:
+        for family in _OWN.collect():
+            family.samples = [one._replace(labels={**one.labels, "worker": str(os.getpid())}) for one in family.samples]
+            yield family
 
 
 class _Experiment:

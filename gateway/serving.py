@@ -22,6 +22,7 @@ from .metrics import count_call, count_refusal
 from .outlet import Outlet
 from .placing import Caller, Placement, place, reply_digest
 from .prompts import TAIL_TOKENS, Prompt, Prompts
+from .rewards import Grader, Sampled
 from .text import Codec, ReplyParser, too_long
 
 log = logging.getLogger(__name__)
@@ -31,11 +32,12 @@ DATABASE_SECONDS = 30
 
 
 class Serving:
-    def __init__(self, pool: Pool, codec: Codec, fleet: Fleet) -> None:
+    def __init__(self, pool: Pool, codec: Codec, fleet: Fleet, grader: Grader) -> None:
         self._pool = pool
         self._settings = pool.settings
         self._codec = codec
         self._fleet = fleet
+        self.grader = grader
         self.prompts = Prompts(pool, codec)
         self.in_flight: Counter[str] = Counter()
         """Calls by episode."""
@@ -97,6 +99,8 @@ class Serving:
                 raise
             failure, call.excluded = refusal, "engine_error"
         message = await self._finish(outlet, prompt, parser)
+        if call.finish_reason != "abort":
+            call.rewards = await self.grader.grade(Sampled(request, message, call, parser))
         call.delivered = failure is None and not outlet.left
         call.seconds = time.monotonic() - started
         await self._store(placement, prompt, message, caller)
@@ -135,7 +139,7 @@ class Serving:
         generation = Generation(
             prompt_ids=prompt.ids,
             sampling={**used, "stop_token_ids": self._codec.stop_ids},
-            stream=request.stream,
+            stream=request.stream or self.grader.watches_tokens,
             episode_id=call.episode_id,
             group_id=episode and episode.group_id,
             position=episode and episode.position,
@@ -154,6 +158,9 @@ class Serving:
                         call.finish_reason = chunk.finish_reason or call.finish_reason
                         cached_tokens, suspect = max(cached_tokens, chunk.cached_tokens), suspect or chunk.suspect
                         await outlet.deltas(parser.feed(chunk.ids))
+                        if not chunk.finish_reason and self.grader.should_stop(call.completion_ids, len(chunk.ids)):
+                            call.finish_reason = "length"
+                            break
                     call.queued_seconds += lease.queued_seconds
         except TimeoutError:
             if not presence.expired():

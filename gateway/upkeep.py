@@ -39,7 +39,11 @@ class Upkeep:
         window = self._pool.settings.window
         report = {**self._fleet.report(), "window": {"capacity": window.capacity, "fraction": window.fraction}}
         dropped = [f"the hosted tool {name!r} is left out of prompts" for name in sorted(self._serving.dropped_tools)]
-        return {**report, "warnings": [*report.get("warnings", ()), *dropped], "calls": self._serving.in_flight.total()}
+        return {
+            **report,
+            "warnings": [*report.get("warnings", ()), *dropped, *self._serving.grader.warnings()],
+            "calls": self._serving.in_flight.total(),
+        }
 
     async def run(self) -> None:
         renewal = min(self._pool.settings.window.lease_seconds, CLAIM_SECONDS) / 3

@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from ..credit import drop_reason
+from .. import jsontext
+from ..credit import drop_reason, speeds
 from ..settings import RewardSettings
 from ..types import Call, Episode, Group
 from .database import Transaction
@@ -15,6 +16,18 @@ _CALLS = """
            (SELECT jsonb_object_agg(name, reward) FROM _rewards WHERE call_id = c.id) AS rewards
     FROM _calls c WHERE c.episode_id = ANY(:episodes) ORDER BY c.created_at, c.id
 """
+# Calls that waited in the gateway at the same time cost their episode that time once.
+_EPISODES = """
+    SELECT e.id, e.reward, greatest(extract(epoch FROM e.finished_at - calls.started - (
+        SELECT coalesce(sum(upper(wait) - lower(wait)), '0') FROM unnest(calls.waits) AS wait
+    )), 0)::float8 AS seconds
+    FROM _episodes e, LATERAL (
+        SELECT min(created_at) AS started,
+               range_agg(tstzrange(created_at, created_at + make_interval(secs => queued_seconds))) AS waits
+        FROM _calls WHERE episode_id = e.id
+    ) calls
+    WHERE e.id = ANY(:episodes) AND e.state = 'scored' ORDER BY e.id
+"""
 _TOKENS = "c.new_ids, c.completion_ids, c.logprobs"
 _NO_TOKENS = "'{}'::int[] AS new_ids, '{}'::int[] AS completion_ids, '{}'::real[] AS logprobs"
 
@@ -25,14 +38,7 @@ async def load_episodes(tx: Transaction, episode_ids: Sequence[str], *, tokens: 
     for row in await tx.all(_CALLS.format(tokens=_TOKENS if tokens else _NO_TOKENS), episodes=episode_ids):
         fields = {**row._asdict(), "rewards": row.rewards or {}}
         calls[fields.pop("episode_id")].append(Call(**fields))
-    episodes = await tx.all(
-        """SELECT e.id, e.reward, (
-               SELECT greatest(extract(epoch FROM e.finished_at - min(c.created_at)) - sum(c.queued_seconds), 0)::float8
-               FROM _calls c WHERE c.episode_id = e.id
-           ) AS seconds
-           FROM _episodes e WHERE e.id = ANY(:episodes) AND e.state = 'scored' ORDER BY e.id""",
-        episodes=episode_ids,
-    )
+    episodes = await tx.all(_EPISODES, episodes=episode_ids)
     return {row.id: Episode(**row._asdict(), calls=calls[row.id]) for row in episodes}
 
 
@@ -56,7 +62,16 @@ async def close_if_done(tx: Transaction, group_id: str, reward: RewardSettings) 
     )
     if split is None:
         return
-    reason = drop_reason(await load_group(tx, group_id, tokens=False), reward) if split == "train" else None
+    reason = None
+    if split == "train":
+        group = await load_group(tx, group_id, tokens=False)
+        reason = drop_reason(group, reward)
+        if reward.of_domain(group.domain).speed_weight:
+            await tx.run(
+                "UPDATE _episodes SET speed = (CAST(:speeds AS jsonb) ->> id)::float8 WHERE group_id = :id",
+                id=group_id,
+                speeds=jsontext.jsonb(speeds(group, reward)),
+            )
     await tx.run(
         "UPDATE _groups SET state = :state, drop_reason = :reason, finished_at = now() WHERE id = :id",
         id=group_id,
@@ -72,3 +87,8 @@ async def drop_group(tx: Transaction, group_id: str, reason: str) -> None:
         id=group_id,
         reason=reason,
     )
+
+
+async def read_speed(tx: Transaction, episode_id: str) -> float | None:
+    speed: float | None = await tx.value("SELECT speed FROM _episodes WHERE id = :id", id=episode_id)
+    return speed

@@ -12,6 +12,8 @@ class GatewaySettings(Section):
     """The address to listen on. Any but a loopback address needs `agent_key`."""
     port: int = Field(8400, ge=1, le=65535)
     """The port to listen on."""
+    workers: int = Field(1, ge=1, le=256)
+    """Gateway processes that share the port. Each uses at most one core, and up to 17 database connections."""
     public_url: str | None = Field(None, pattern=r"^https?://.+")
     """What episodes' `base_url` starts with, where that differs from the address that the scorer called."""
     trained_models: list[str] = Field(["*"], min_length=1)

@@ -1,10 +1,42 @@
 """The `[reward]` table."""
 
-from typing import Literal
+import difflib
+import re
+from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from .section import Section
+
+BUILT_IN_CHECKS = (
+    "malformed_tool_call",
+    "invalid_tool_call",
+    "language_mixing",
+    "bad_reasoning",
+    "repetition",
+    "truncation",
+)
+
+
+def _named_checks(weights: dict[str, float]) -> dict[str, float]:
+    for name in weights:
+        if name not in BUILT_IN_CHECKS and not re.fullmatch(r"\w+(\.\w+)*:\w+", name):
+            nearest = difflib.get_close_matches(name, BUILT_IN_CHECKS, n=1, cutoff=0)[0]
+            raise ValueError(f"there is no check {name!r}; did you mean {nearest}? Your own are named module:function")
+    return weights
+
+
+Checks = Annotated[dict[str, Annotated[float, Field(ge=0, le=1e6)]], AfterValidator(_named_checks)]
+
+
+class DomainRewards(Section):
+    """What is absent is as in `[reward]`."""
+
+    process_weight: float | None = None
+    speed_weight: float | None = Field(None, ge=0)
+    discount: float | None = Field(None, gt=0, le=1)
+    success: float | None = None
+    checks: Checks = Field({})
 
 
 class RewardSettings(Section):
@@ -16,3 +48,20 @@ class RewardSettings(Section):
     """γ: how much of a later call's reward reaches the call before it."""
     baseline: Literal["task", "domain"] = "task"
     """What episodes that came without a group are gathered by. Use `domain` where tasks never repeat."""
+    success: float = 1.0
+    """The least outcome that counts as a success. Only successes are paid for speed."""
+    checks: Checks = Field({})
+    """Process rewards that the gateway gives each call: a built-in name or `module:function`, and its weight."""
+    domains: dict[str, DomainRewards] = Field({})
+    """For each domain that differs: its `process_weight`, `speed_weight`, `discount`, `success` and `checks`."""
+
+    @property
+    def all_checks(self) -> list[str]:
+        """An episode's domain may be named only when it is scored, so every call gets every domain's checks."""
+        return list(dict.fromkeys(name for table in (self, *self.domains.values()) for name in table.checks))
+
+    def of_domain(self, domain: str) -> "RewardSettings":
+        """Here `checks` has every check, with the weight 0 where only other domains ask for it."""
+        own = self.domains.get(domain, DomainRewards())
+        checks = dict.fromkeys(self.all_checks, 0.0) | self.checks | own.checks
+        return self.model_copy(update=own.model_dump(exclude_none=True) | {"checks": checks})

@@ -2,16 +2,18 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from datetime import datetime
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Response
 
 from forgeway import jsontext
-from forgeway.credit import _speeds
+from forgeway.diagnose.rules import find
 from forgeway.pool import NotFound, Pool, browsing, reading
 from forgeway.pool.database import Transaction
-from forgeway.pool.groups import load_group
+from forgeway.pool.evidence import read_evidence
+from forgeway.pool.groups import read_speed
 from forgeway.pool.reading import Record
 from forgeway.settings import RewardSettings
 
@@ -45,6 +47,10 @@ def data_routes(pool: Pool, codec: Codec, viewer_key: str) -> APIRouter:
             if experiment is not None:
                 await browsing.switch_experiment(tx, experiment)
             return Response(jsontext.dumps(await browsing.read_curves(tx)), media_type="application/json")
+
+    @router.get("/findings")
+    async def findings() -> Response:
+        return _json([asdict(finding) for finding in find(await read_evidence(pool.database, pool.settings))])
 
     @router.get("/experiments")
     async def experiments() -> Response:
@@ -110,12 +116,12 @@ async def _reward_parts(tx: Transaction, episode: Record, calls: list[Record], w
         for name, reward in (call["rewards"] or {}).items():
             process[name] = process.get(name, 0) + reward
     parts = [("outcome", episode["reward"], 1.0)] if episode["reward"] is not None else []
-    parts += [(f"process: {name}", total, weights.process_weight) for name, total in process.items()]
-    if weights.speed_weight and episode["group_id"] and episode["split"] == "train":
-        scored = (await load_group(tx, episode["group_id"], tokens=False)).episodes
-        peers = [peer for peer in scored if any(call.excluded is None for call in peer.calls)]
-        speeds = zip(peers, _speeds(peers), strict=True)
-        parts += [("speed", speed, weights.speed_weight) for peer, speed in speeds if peer.id == episode["id"]]
+    own = weights.of_domain(episode["domain"])
+    parts += [
+        (f"process: {name}", total, own.process_weight * own.checks.get(name, 1)) for name, total in process.items()
+    ]
+    if (speed := await read_speed(tx, episode["id"])) is not None:
+        parts.append(("speed", speed, own.speed_weight))
     return [{"name": name, "value": value, "weight": weight} for name, value, weight in parts]
 
 

@@ -7,6 +7,7 @@ import httpx
 
 from forgeway.gateway.app import running_app
 from forgeway.gateway.keys import Keys
+from forgeway.gateway.rewards import Grader
 from forgeway.gateway.text import Codec
 from forgeway.pool import open_pool
 from tests.support.stack import ADMIN_KEY
@@ -24,7 +25,7 @@ async def gateway_here(settings):
     """An HTTP client with no key, which has the gateway's `app` and `pool`."""
     async with (
         open_pool(settings) as pool,
-        running_app(pool, _codec(settings.model), Keys(settings)) as app,
+        running_app(pool, _codec(settings.model), Keys(settings), Grader(settings.reward)) as app,
         httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost") as http,
     ):
         http.app, http.pool = app, pool

@@ -108,8 +108,8 @@ class Process:
 
 
 class Gateway(Process):
-    def __init__(self, settings, engine=None, command="gateway"):
-        super().__init__(settings, command)
+    def __init__(self, settings, engine=None, command="gateway", **variables):
+        super().__init__(settings, command, **variables)
         self.engine = engine
         self.url = local_url(settings)
         self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)

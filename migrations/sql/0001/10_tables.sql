@@ -82,6 +82,8 @@ CREATE TABLE _episodes (
     subject text,
     state text NOT NULL DEFAULT 'open' CHECK (state IN ('open', 'scored', 'failed', 'expired')),
     reward double precision,
+    -- Set when its group closes, if its domain pays for speed.
+    speed double precision,
     error text,
     num_calls integer NOT NULL DEFAULT 0,
     -- Null for no budget.

@@ -1,0 +1,6 @@
+"""Process rewards that the gateway gives each call as it is stored. Private."""
+
+from .checks import Sampled
+from .grader import Grader
+
+__all__ = ["Grader", "Sampled"]
