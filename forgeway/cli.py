@@ -33,6 +33,7 @@ _COMMANDS = {
     "agent": _Command("adapters.agent.command:agent", "all", "Run the built-in tool agent on a prompt."),
     "status": _Command("commands.status:status", "gateway", "Say what is happening and what it waits for."),
     "doctor": _Command("gateway.doctor:doctor", "gateway", "Probe the set-up and name each fix."),
+    "diagnose": _Command("diagnose.command:diagnose", "gateway", "Say why the run is not learning."),
     "show": _Command("commands.show:show", "gateway", "Read an episode."),
     "export": _Command("commands.export:app", "all", "Write episodes or weights to files."),
     "sql": _Command("commands.sql:sql", "gateway", "Query the pool."),

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from forgeway.pool import Batch, Pool, Seat, Unavailable, Weights, patiently
+from forgeway.pool.changes import settings_for_step
 from forgeway.pool.checkpoints import claim_ahead
 from forgeway.types import Group
 
@@ -44,6 +45,7 @@ class _Loop:
         self._team = team
         self._progress = progress
         self._settings = pool.settings
+        """With the changes of `forgeway diagnose --apply`."""
         self._store = Store(pool, team, progress)
         self._ahead: _Gradient | None = None
         self._has_committed = False
@@ -57,7 +59,7 @@ class _Loop:
             self._progress.doing = None
             batch = await self._seat.window.take(self._settings.train.groups_per_step)
             try:
-                if await self._step(batch):
+                if await self._take_changes(batch) and await self._step(batch):
                     step = batch.step
             except StepFailed as failure:
                 log.warning("step %s was not taken, because %s", batch.step, failure)
@@ -67,6 +69,15 @@ class _Loop:
                     await asyncio.wait_for(self._seat.window.release(batch), 2)
                 raise
         log.info("stopping: step %s is done, and train.max_steps is %s", step, self._settings.train.max_steps)
+
+    async def _take_changes(self, batch: Batch) -> bool:
+        """False if the batch went back to the queue, because its size is to be another."""
+        size, configured = self._settings.train.groups_per_step, self._pool.settings
+        train = await patiently(lambda: settings_for_step(self._pool.database, configured, batch.step))
+        self._settings = configured.model_copy(update={"train": train})
+        if train.groups_per_step != size:
+            await self._release(batch)
+        return train.groups_per_step == size
 
     async def _step(self, batch: Batch) -> bool:
         """Whether it was committed."""
@@ -122,6 +133,8 @@ class _Loop:
 
     async def _commit(self, batch: Batch, weights: Weights, lesson: Lesson, metrics: dict[str, float]) -> bool:
         config = self._settings.model_dump(mode="json", include={"model", "train", "reward", "window"})
+        if self._settings.train != self._pool.settings.train:
+            config["configured"] = self._pool.settings.model_dump(mode="json", include={"train"})
         steps = self._seat.steps
         committed = await patiently(
             lambda: steps.commit(batch, weights, advantages=lesson.advantages, metrics=metrics, config=config)

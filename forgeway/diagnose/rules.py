@@ -57,7 +57,7 @@ def entropy_collapse(run: Evidence) -> Finding | None:
     early, late = _early_and_late(run, "entropy")
     _, reward = _early_and_late(run, "reward_mean")
     # A policy that has found the answer is right to be sure of it.
-    if not late < 0.25 * early or _progress(run, reward) >= 0.4:
+    if not late < 0.25 * early or _progress(run, reward) >= 0.3:
         return None
     return Finding(
         "entropy_collapse",

@@ -50,7 +50,7 @@ def test_the_queries_of_the_manual_give_the_right_answers(run):
     assert ask(run, QUERIES["Why were calls excluded?"]) == [{"excluded": "eval", "calls": 8}]
     assert ask(run, QUERIES["How often do tools fail, by version?"]) == [
         {"version": 0, "results": 13, "errors": 7},
-        {"version": 2, "results": 2, "errors": 1},
+        {"version": 2, "results": 2, "errors": 0},
     ]
 
 

@@ -48,7 +48,7 @@ def small_run(new_settings):
             _play(gateway, forge.open_group("forgetful", size=3, domain="stock"), [1, -1, 1])
             thread.submit(asyncio.run, run_trainer(settings)).result()
             eventually(lambda: forge.status()["version"] == STEPS)
-            _play(gateway, forge.open_group("held-out", size=2, domain="stock", split="eval"), [1, 0])
+            _play(gateway, forge.open_group("held-out", size=2, domain="stock", split="eval"), [1, 1])
     return settings
 
 

@@ -20,7 +20,7 @@ export function chart(label, all, { height = 110, fromZero = false } = {}) {
   new ResizeObserver(([{ contentRect }]) => {
     if (contentRect.width) put(box, draw(label, series, contentRect.width, height, fromZero));
   }).observe(box);
-  return [box, series.length > 1 && h("div", { class: "row legend" }, series.map((one) => h("span", {}, key(one))))];
+  return [box, all.length > 1 && h("div", { class: "row legend" }, series.map((one) => h("span", {}, key(one))))];
 }
 
 function key(one) {

@@ -56,7 +56,7 @@ function differences(runs) {
     Object.entries(table).flatMap(([key, value]) =>
       value?.constructor === Object ? flat(value, `${prefix}${key}.`) : [[prefix + key, JSON.stringify(value)]],
     );
-  const configs = runs.map((run) => new Map(flat(run.config)));
+  const configs = runs.map((run) => new Map(flat({ ...run.config, configured: {} })));
   const keys = [...new Set(configs.flatMap((config) => [...config.keys()]))].sort();
   return keys
     .filter((key) => new Set(configs.filter((config) => config.size).map((config) => config.get(key))).size > 1)

@@ -9,25 +9,25 @@ const MOST_SLOTS = 256;
 const CURVE_SECONDS = 15;
 
 export const HEALTH = {
-  lag_mean: ["Lag", "steps between sampling and training"],
-  logprob_diff: ["Logprob gap", "engine against trainer, per token"],
-  entropy: ["Entropy", "nats per sampled token"],
-  tree_ratio: ["Tree savings", "times fewer tokens computed"],
+  lag_mean: ["Lag", "steps since sampling"],
+  logprob_diff: ["Logprob gap", "engine to trainer"],
+  entropy: ["Entropy", "nats a token"],
+  tree_ratio: ["Tree savings", "× fewer tokens"],
 };
 
 export async function runPage(_, page) {
   const [head, notices, reward, queue, health, engines, versions] = Array.from({ length: 7 }, () => slot());
-  let step, curvesAt, curves;
+  let step, curvesAt, curves, findings;
 
   async function refresh() {
     const live = await get("live");
     if (live.step !== step || Date.now() - curvesAt > CURVE_SECONDS * 1000) {
-      curves = await get("curves");
+      [curves, findings] = await Promise.all([get("curves"), get("findings")]);
       [step, curvesAt] = [live.step, Date.now()];
     }
     const reports = live.processes.flatMap((process) => process.engines ?? []);
     head.show(summary, { ...live, processes: null }, curves.evaluations.at(-1));
-    notices.show(noticeCards, live.warnings);
+    notices.show(noticeCards, findings, live.warnings);
     reward.show(rewardCard, curves);
     queue.show(windowCard, live.head, live.window, live.groups, live.waiting_for);
     health.show(healthCards, curves.steps);
@@ -62,8 +62,12 @@ function summary(live, evaluation) {
   });
 }
 
-function noticeCards(warnings) {
-  return warnings.map((warning) => h("p", { class: "card notice" }, warning));
+function noticeCards(findings, warnings) {
+  const notice = (...lines) => h("div", { class: "card notice" }, lines.map((line) => h("p", {}, line)));
+  return [
+    findings.map(({ name, evidence, advice }) => notice([badge(name, "fork"), withCode(` ${evidence}.`)], faint(withCode(advice)))),
+    warnings.map((warning) => notice(withCode(warning))),
+  ];
 }
 
 function rewardCard({ steps, evaluations }) {
@@ -102,6 +106,9 @@ function rewardCard({ steps, evaluations }) {
   return card(["Reward ", hint("click a step for its episodes")], chart("Reward", series, { height: 250 }));
 }
 
+/** The gateway's sentences put commands between backticks. */
+const withCode = (text) => text.split(/`(forgeway [^`]*)`/).map((part, at) => (at % 2 ? h("code", {}, part) : part));
+
 const hint = (text) => h("span", { class: "faint", style: { "font-weight": 400, "font-size": ".85rem" } }, text);
 
 function healthCards(steps) {
@@ -130,7 +137,7 @@ function windowCard(head, { capacity, width, claimed }, groups, waitingFor) {
       h("span", {}, h("span", { style: { color: "var(--accent)" } }, "▬ "), "the trainer may take these"),
       capacity > MOST_SLOTS && h("span", {}, `the first ${MOST_SLOTS} are shown`),
     ),
-    h("p", { style: { "margin-top": ".8rem" } }, h("b", {}, "Waiting for "), waitingFor),
+    h("p", { style: { "margin-top": ".8rem" } }, h("b", {}, "Waiting for "), withCode(waitingFor)),
   );
 }
 
