@@ -71,8 +71,9 @@ class Grader:
             "logprobs": list(sampled.call.logprobs),
         }
         async with asyncio.timeout(CHECK_SECONDS):
-            reward = await asyncio.get_running_loop().run_in_executor(self._threads, self._own[name], call)
-            return await reward if inspect.isawaitable(reward) else reward
+            if inspect.iscoroutinefunction(function := self._own[name]):
+                return await function(call)
+            return await asyncio.get_running_loop().run_in_executor(self._threads, function, call)
 
     def _failed(self, name: str, error: BaseException) -> None:
         if not self._failures[name]:
