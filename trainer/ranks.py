@@ -1,6 +1,8 @@
 """The processes that `torchrun` started, or this one alone."""
 
 import os
+import secrets
+import time
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -50,11 +52,33 @@ class Ranks:
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if cuda else torch.device("cpu")
         if int(os.environ.get("WORLD_SIZE", 1)) == 1:
             return cls(device)
-        dist.init_process_group("nccl" if cuda else "gloo", device_id=device if cuda else None)
+        store, rank, size = next(dist.rendezvous("env://"))
+        store = dist.PrefixStore(_agree_on_attempt(store, rank, size), store)
+        backend, device_id = ("nccl", device) if cuda else ("gloo", None)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, device_id=device_id)
         compute, disk = (Channel(dist.new_group(backend="gloo", timeout=_IDLE)) for _ in range(2))
-        return cls(device, dist.get_rank(), dist.get_world_size(), compute, disk)
+        return cls(device, rank, size, compute, disk)
 
     def use_device(self) -> None:
         """CUDA's current device is per thread."""
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
+
+
+def _agree_on_attempt(store: dist.Store, rank: int, size: int) -> str:
+    """A name that no earlier start has used.
+
+    torchrun's store outlives a restart, so without it ranks would dial the addresses of the dead. Its restart count
+    will not do, as each node keeps its own.
+    """
+    own = secrets.token_hex(8)
+    if rank:
+        store.set(f"asking/{rank}", own)
+        attempt = store.get(f"answer/{own}").decode()
+        store.add(f"joined/{attempt}", 1)
+        return attempt
+    while store.add(f"joined/{own}", 0) < size - 1:
+        for other in range(1, size):
+            store.set(f"answer/{store.get(f'asking/{other}').decode()}", own)
+        time.sleep(0.1)
+    return own
