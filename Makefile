@@ -32,6 +32,13 @@ test-slow: $(READY)
 test-cuda: $(READY)
 	$(BIN)/pytest -m cuda $(ARGS)
 
+# make bench NAME=replay ARGS=...; the docs give each figure's command.
+bench: $(READY)
+	$(BIN)/python -m benchmarks.$(NAME) $(ARGS)
+
+docs: $(READY)
+	$(BIN)/python -m scripts.settings_reference
+
 # pip fetches torch, so that its configuration can choose the build (CPU or CUDA); uv is quicker for the rest.
 $(READY): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Forgeway needs Python 3.11 or later: make PYTHON=python3.11")'

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import resource
 import signal
 import socket
 from collections.abc import Iterator
@@ -20,6 +21,7 @@ from forgeway.settings import Settings, load_settings
 
 from .app import running_app
 from .keys import Keys
+from .limits import CALLS_IN_FLIGHT
 from .rewards import Grader
 from .text import Codec
 from .workers import run_workers
@@ -45,6 +47,7 @@ def gateway(
         config, flags | {"gateway.host": host, "gateway.port": port, "engine.urls": engine_url or None}
     )
     start_logging("gateway")
+    _allow_many_connections()
     keys, grader = Keys(settings), Grader(settings.reward)
     with listen(settings.gateway.host, settings.gateway.port, setting="gateway.port") as listener:
         codec = Codec.load(
@@ -67,6 +70,15 @@ async def _check(settings: Settings, codec: Codec) -> None:
     """So that what would stop every worker is said once."""
     async with open_pool(settings) as pool:
         await pool.check_identity(tokenizer=codec.fingerprint)
+
+
+def _allow_many_connections() -> None:
+    """A call holds two sockets, and a shell's usual limit is 1,024 open files or fewer."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 2 * CALLS_IN_FLIGHT + 2048
+    with suppress(ValueError, OSError):
+        if 0 < soft < wanted:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
 
 
 class _Server(uvicorn.Server):
