@@ -3,6 +3,7 @@
 A probe returns what is wrong and its fix, as words that complete "engine URL …", or None.
 """
 
+import asyncio
 import math
 import secrets
 import statistics
@@ -86,8 +87,8 @@ def dig(answer: Any, *path: str | int) -> Any:
     return answer
 
 
-async def examine(client: EngineClient, base: Card, codec: Codec, model: str) -> Findings:
-    """The probes that every engine gets when it joins."""
+async def examine(client: EngineClient, base: Card, codec: Codec, model: str, retries: int = 4) -> Findings:
+    """The probes that every engine gets when it joins. A cut connection says nothing of the engine, so they start over."""
     found = Findings(doubts=card_doubts(base, model))
     prompt = codec.encode_text(PROMPT)
     try:
@@ -101,6 +102,9 @@ async def examine(client: EngineClient, base: Card, codec: Codec, model: str) ->
             if problem := ISOLATION_PROBLEMS[isolated]:
                 (found.doubts if isolated is None else found.faults).append(problem)
     except EngineError as error:
+        if error.status in (None, 503) and retries:
+            await asyncio.sleep(0.5)
+            return await examine(client, base, codec, model, retries - 1)
         found.doubts.append(f"could not be probed: it {error}; run `forgeway doctor`")
     return found
 

@@ -66,7 +66,8 @@ class ScriptedEngine:
     bare: only /health, /v1/models and /v1/completions, and every probe gets 500.  down: everything gets 500.
     raw_logprobs.  no_lora: runtime loading is off.  blind: it does not see the weights folder.
     inert: new weights load and change nothing.  leaky_cache: the cache ignores salts and adapters.
-    other_tokenizer.  bad_speculation: every second sampled token has a wrong logprob.
+    cut_probe: the next probe's connection breaks.  other_tokenizer.
+    bad_speculation: every second sampled token has a wrong logprob.
     """
 
     def __init__(self, model=SMOLLM2, max_model_len=8192, *, faults=(), port=0, shared_cache=None):
@@ -224,6 +225,9 @@ class ScriptedEngine:
             self.probes.append(body)
             if "bare" in self.faults:
                 return _error(500, "no probes here")
+            if "cut_probe" in self.faults:
+                self.faults.remove("cut_probe")
+                return await self._answer(request, body, weights, Scripted(cut_after=0))
             return await self._answer(request, body, weights, Scripted(ids=PROBE_IDS))
         if (body.get("kv_transfer_params") or {}).get("do_remote_decode"):
             self.log.append(("prefill", body))

@@ -101,6 +101,12 @@ async def test_raw_logprobs_are_suspect_where_the_temperature_matters(start, new
     assert [(await call(fleet, temperature=t)).chunks[-1].suspect for t in (1.0, 0.5)] == [False, True]
 
 
+async def test_probes_whose_connection_breaks_are_asked_again(start, new_engine):
+    fleet, _ = await start(new_engine("cut_probe", "raw_logprobs"))
+    (warning,) = fleet.report()["warnings"]
+    assert "raw logprobs" in warning
+
+
 async def test_with_no_engine_a_call_gets_503_with_the_fix(start, engine):
     engine.stop()
     fleet, _ = await start(engine, **{"engine.wait_seconds": 0.1})
