@@ -80,7 +80,8 @@ def claude_code(connection: Connection) -> dict[str, str]:
         "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(connection.output_limit),
         "CLAUDE_CODE_ATTRIBUTION_HEADER": "0",
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
-        "API_TIMEOUT_MS": str(_CALL_TIMEOUT_MS),
+        # Heartbeats alone hold its stream for ten minutes only.
+        **dict.fromkeys(("API_TIMEOUT_MS", "CLAUDE_STREAM_IDLE_TIMEOUT_MS"), str(_CALL_TIMEOUT_MS)),
     }
 
 

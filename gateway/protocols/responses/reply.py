@@ -71,7 +71,7 @@ class ResponsesExchange:
         item = self._text_item(kind, "", "in_progress")
         self._kind, self._pieces = kind, []
         self._address = {"item_id": item["id"], "output_index": len(self._output), "content_index": 0}
-        empty = item | {"content": []} | ({"summary": []} if kind == "reasoning" else {})
+        empty: Item = item | {"content": []} | ({"summary": []} if kind == "reasoning" else {})
         added = self._event("response.output_item.added", output_index=len(self._output), item=empty)
         return ended + added + self._event("response.content_part.added", **self._address, part=item["content"][0])
 

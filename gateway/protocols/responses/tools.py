@@ -89,7 +89,7 @@ class Toolbox:
         if len(self._origins) > limits.TOOLS:
             raise reading.invalid(param, f"a request may offer {limits.TOOLS} tools at most")
         description = tool.description
-        if within and within.description and tool is (within.tools or ())[0]:
+        if within and within.description and within.tools and tool is within.tools[0]:
             # What the namespace says of its members is said once, with the first of them.
             description = reading.join([within.description, description or ""])
         parameters = _input_schema(tool.format) if origin.custom else tool.parameters
