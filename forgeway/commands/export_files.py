@@ -48,8 +48,8 @@ def _jsonl(path: Path, compressed: bool) -> Iterator[Write]:
 
 @contextmanager
 def _parquet(path: Path, tokens: bool) -> Iterator[Write]:
-    import pyarrow
-    from pyarrow.parquet import ParquetWriter
+    import pyarrow  # type: ignore[import-untyped]
+    from pyarrow.parquet import ParquetWriter  # type: ignore[import-untyped]
 
     schema = _schema(tokens)
     waiting: list[Record] = []

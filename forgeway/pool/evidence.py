@@ -38,14 +38,14 @@ async def read_evidence(database: Database, settings: Settings) -> Evidence:
     async with database.transaction() as tx:
         await tx.run("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY")
         config = await tx.value("SELECT config FROM _steps ORDER BY step DESC LIMIT 1")
-        rewards = await tx.one("SELECT min(reward), max(reward) FROM _episodes WHERE state = 'scored'")
+        rewards = await tx.one("SELECT min(reward) AS worst, max(reward) AS best FROM _episodes WHERE state = 'scored'")
         return Evidence(
             status=status,
             config=settings.model_dump(mode="json", include={"train", "reward", "window"}) | (config or {}),
             first_steps=await _steps(tx, 1, FIRST_STEPS),
             steps=await _steps(tx, status["step"] - LAST_STEPS + 1, status["step"]),
-            worst_reward=rewards[0],
-            best_reward=rewards[1],
+            worst_reward=rewards.worst,
+            best_reward=rewards.best,
             groups=await _records(tx, _GROUPS, most=GROUPS),
             calls=await _records(tx, _CALLS, episodes=EPISODES, each=CALLS_OF_EACH),
             head=next(iter(await _records(tx, _HEAD, head=status["head"], live=bool(status["processes"]))), None),

@@ -62,7 +62,7 @@ function draw(label, series, width, height, fromZero) {
     if (one.marks) {
       return one.points.map(([step, value]) => svg("path", { class: "mark", d: `M${x(step)},${y(value) - 5}l5,5-5,5-5-5z` }));
     }
-    if (one.points.length > SMOOTH_FROM) return [!one.thin && line(one.points, "raw"), line(smoothed(one.points))];
+    if (steps.length > SMOOTH_FROM && one.points.length > SMOOTH_FROM / 2) return [!one.thin && line(one.points, "raw"), line(smoothed(one.points))];
     const dots = one.points.map(([step, value]) => svg("circle", { cx: x(step), cy: y(value), r: one.thin ? 1.5 : 2.5 }));
     return [line(one.points), dots];
   }
