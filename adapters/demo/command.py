@@ -17,6 +17,7 @@ from forgeway.async_client import AsyncClient
 from forgeway.commands import options
 from forgeway.commands.terminal import printable
 from forgeway.errors import ForgewayError
+from forgeway.login import login_link
 from forgeway.settings import load_settings
 from forgeway.stack import Stack, running
 
@@ -53,6 +54,7 @@ def demo(
         raise ForgewayError(f"the folder {report.parent} does not exist; create it, or give --report another path")
     console.print(f"Teaching {settings.model} to look an item up with a tool and report its count.")
     with running(settings) as stack:
+        console.print(f"Watch it at {login_link(stack.url, stack.admin_key)}")
         result = asyncio.run(_watched(stack, _run(stack, steps, random.Random(seed))))
     result["seconds"] = round(time.monotonic() - started, 1)
     if report:
