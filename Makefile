@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
+# The tests start hundreds of processes, and each would compile the source anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: chaos demo test check test-vllm test-scaffolds test-slow test-cuda
 
@@ -32,9 +34,22 @@ test-slow: $(READY)
 test-cuda: $(READY)
 	$(BIN)/pytest -m cuda $(ARGS)
 
-# make bench NAME=replay ARGS=...; the docs give each figure's command.
+# TAU_BENCH is the path of tau-bench's historical_trajectories/gpt-4o-airline.json. It takes about an hour.
 bench: $(READY)
-	$(BIN)/python -m benchmarks.$(NAME) $(ARGS)
+	@test -f "$(TAU_BENCH)" || { echo "error: give the tau-bench file: make bench TAU_BENCH=gpt-4o-airline.json"; exit 1; }
+	test -x .venv-peers/bin/agl-server || { $(BIN)/uv venv --clear --python '>=3.12' .venv-peers && \
+		$(BIN)/uv pip install --python .venv-peers agentlightning==1.0.2 rllm-model-gateway==0.1.0 uvloop httptools; }
+	$(BIN)/python -m benchmarks.replay "$(TAU_BENCH)" --peers .venv-peers
+	$(BIN)/python -m benchmarks.streams
+	$(BIN)/python -m benchmarks.text
+	$(BIN)/python -m benchmarks.routing "$(TAU_BENCH)"
+	$(BIN)/python -m benchmarks.builtin_engine
+	$(BIN)/python -m benchmarks.tree --tau-bench "$(TAU_BENCH)"
+	$(BIN)/python -m benchmarks.long_episode
+	$(BIN)/python -m benchmarks.offline "$(TAU_BENCH)"
+	$(BIN)/python -m benchmarks.big_pool
+	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.dashboard
 
 docs: $(READY)
 	$(BIN)/python -m scripts.settings_reference
