@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
+from forgeway import jsontext
 from forgeway.pool.calls import EpisodeState
 from forgeway.settings import Settings
 
@@ -63,10 +64,11 @@ def values(request: Request, *, trained: bool, room: int, settings: Settings) ->
     else:
         used = {**_UNSHAPED, "temperature": 1.0, **asked}
     used |= _ALWAYS | {"max_tokens": min(sampling.max_tokens or room, room)}
-    if sampling.stop:
-        used["stop"] = list(sampling.stop)
+    # Half an emoji is never sampled, and an engine that fails on one would be taken for a failing engine.
+    if stops := [stop for stop in sampling.stop if not any("\ud800" <= letter <= "\udfff" for letter in stop)]:
+        used["stop"] = stops
     if sampling.json_schema is not None:
-        used["structured_outputs"] = {"json": sampling.json_schema}
+        used["structured_outputs"] = {"json": jsontext.loads(jsontext.jsonb(sampling.json_schema))}
     return used, {name: value for name, value in asked.items() if used.get(name) != value}
 
 

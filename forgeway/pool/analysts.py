@@ -17,7 +17,7 @@ _MARK = "A Forgeway analyst"
 _READABLE = f"""
     SELECT string_agg(quote_ident(name), ', ') FROM (
         SELECT view_name FROM information_schema.view_table_usage
-        WHERE view_schema = current_schema() AND table_name IN ('_groups', '_episodes', '_calls', '_steps', '_versions')
+        WHERE view_schema = current_schema() AND starts_with(table_name, '_')
         UNION VALUES ('_calls'), ('{VERSION_TABLE}')
     ) readable(name)
 """

@@ -11,6 +11,7 @@ from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from forgeway.gateway.outlet import HEARTBEAT_SECONDS
 from forgeway.jsontext import storable
 from forgeway.pool.checkpoints import ancestors
 from forgeway.pool.groups import load_group
@@ -70,7 +71,11 @@ class Checker:
         self._none("delivered replies are missing", [reply.id for reply in seen.replies if reply.id not in calls])
         pairs = [(reply, calls[reply.id]) for reply in seen.replies if reply.id in calls]
         self._none("delivered replies are stored otherwise", [one for one, call in pairs if not _same(one, call)])
-        self._none("replies came with a false version", [one for one, call in pairs if one.version != call["version"]])
+        # A stream that waits sends its headers with its first heartbeat, before its version is certain.
+        early = [one for one, call in pairs if one.version < call["version"] and call["seconds"] > HEARTBEAT_SECONDS]
+        false = [one for one, call in pairs if one.version != call["version"] and one not in early]
+        self._none("replies came with a false version", false)
+        self.figures["version headers sent too early to be right"] = len(early)
         for what, acknowledged, stored in (
             ("rewards", seen.rewards, "SELECT id, reward FROM episodes"),
             ("process rewards", seen.call_rewards, "SELECT call_id, reward FROM _rewards"),
@@ -122,7 +127,8 @@ class Checker:
             learner.gradient(Lesson.from_groups(groups, world.settings.reward))
             learner.update(world.settings.train.learning_rate)
         learner.snapshot()
-        assert learner.write(replayed := Path(tempfile.mkdtemp(dir=world.home), "replayed")) is None
+        replayed = Path(tempfile.mkdtemp(dir=world.home), "replayed")
+        assert learner.write(replayed) is None
         gap = (saved_weights(replayed) - saved_weights(world.whole(newest.path))).abs().max().item()
         self._none("weights differ from an undisturbed trainer's", gap and [gap])
         self.figures["steps replayed"] = len(steps)

@@ -54,6 +54,8 @@ class Proxy:
             _abort(client)
             return
         self._pairs[upstream] = client
+        if port not in self.ports:  # taken away while it was being connected to
+            _abort(upstream, client)
         with suppress(asyncio.CancelledError):
             await asyncio.gather(self._pump(reader, upstream), self._pump(answers, client, answering=True))
         del self._pairs[upstream]

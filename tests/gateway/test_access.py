@@ -7,13 +7,14 @@ from fastapi.routing import iter_route_contexts
 from forgeway.errors import ForgewayError
 from forgeway.gateway.agent_routes import AgentRoutes
 from forgeway.gateway.keys import Keys
+from forgeway.login import viewer_key
 from tests.support.in_process import ADMIN, chat, gateway_here, whole_database
 from tests.support.scripted_engine import ScriptedEngine
 from tests.support.stack import ADMIN_KEY
 
 AGENT_KEY = "test-agent-key"
 HELLO = [{"role": "user", "content": "Hello"}]
-OPEN_TO_ALL = {"/health"}
+OPEN_TO_ALL = {"/health", "/metrics", "/", "/static/{name}"}
 """A new route needs the admin key, or a place here."""
 
 
@@ -78,6 +79,8 @@ async def test_every_route_refuses_no_key_and_each_wrong_kind_of_key(locked):
     assert (await locked.pool.database.fetch("SELECT count(*) FROM calls"))[0][0] == 0
     assert await admitted(locked, routes, own["api_key"]) == of_the_episode
     assert await admitted(locked, routes, AGENT_KEY) == bare
+    views = {path for method, path, _ in routes if method == "GET" and path.startswith("/api/dashboard/")}
+    assert await admitted(locked, routes, viewer_key(ADMIN_KEY)) == views
     assert await admitted(locked, routes, ADMIN_KEY) == {path for _, path, for_agents in routes if not for_agents}
 
 
