@@ -4,7 +4,7 @@ READY := .venv/.installed
 # The tests start hundreds of processes, and each would compile the source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: chaos demo test check test-vllm test-scaffolds test-slow test-cuda
+.PHONY: sample chaos demo test check test-vllm test-scaffolds test-slow test-cuda
 
 demo: $(READY)
 	$(BIN)/forgeway demo $(ARGS)
@@ -24,6 +24,9 @@ test-vllm: $(READY)
 test-scaffolds: $(READY)
 	scripts/install-scaffolds.sh
 	$(BIN)/pytest -m scaffolds $(ARGS)
+
+sample: $(READY)
+	$(BIN)/python -m tests.formats.sample
 
 chaos: $(READY)
 	$(BIN)/python -m tests.chaos $(ARGS)
