@@ -4,7 +4,7 @@ READY := .venv/.installed
 # The tests start hundreds of processes, and each would compile the source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: sample chaos demo test check test-vllm test-scaffolds test-slow test-cuda
+.PHONY: bench docs sample chaos demo test check test-vllm test-scaffolds test-slow test-cuda
 
 demo: $(READY)
 	$(BIN)/forgeway demo $(ARGS)

@@ -68,6 +68,7 @@ class Attempts:
     admit_by: float | None = None
     """For opening a group: until when a full window is waited for."""
     _failing_since: float | None = None
+    _refusals: int = 0
 
     def arguments(self) -> dict[str, Any]:
         given = None if self.body is None else {name: value for name, value in self.body.items() if value is not None}
@@ -89,6 +90,9 @@ class Attempts:
         now = time.monotonic()
         if error.status == 429 and self.admit_by is not None and now < self.admit_by:
             self._failing_since = None
+            self._refusals += 1
+            if self._refusals == 3:
+                log.warning("still waiting to open a group: %s", str(error).rpartition(". It ")[2])
             return 0.05
         self._failing_since = self._failing_since or now
         if error.status in (None, 502, 503, 504) and patient and now - self._failing_since < PATIENCE_SECONDS:
@@ -102,7 +106,9 @@ def open_group(body: dict[str, Any], wait: float | None, idempotency_key: str | 
 
 
 def finish(any_id: str, reward: SupportsFloat | None, error: str | None, **more: Any) -> Attempts:
-    body = {"reward": None if reward is None else _finite(reward), "error": error, **more}
+    # `fail(str(error))` is what people write, and a TimeoutError's text is empty.
+    why = None if error is None else str(error) or "no reason was given"
+    body = {"reward": None if reward is None else _finite(reward), "error": why, **more}
     return Attempts("POST", f"/api/episodes/{quote(any_id, safe='')}/finish", body)
 
 

@@ -6,29 +6,35 @@ It is common ground because the gateway drops groups that carry no signal by the
 import math
 import statistics
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from .settings import RewardSettings
 from .types import Call, Episode, Group
 
-_NOT_ACTIONS = ("undelivered", "late", "engine_error")
+_NOT_ACTIONS = ("undelivered", "late", "engine_error", "pinned")
+
+
+class _Returns(NamedTuple):
+    by_call: dict[str, float]
+    """The reward-to-go of each trained call."""
+    vote: float
 
 
 def advantages(group: Group, settings: RewardSettings) -> dict[str, float]:
     """`G_t − B` for each trained call. B has one vote per episode, however many calls or branches it has."""
     returns = _returns(group, settings)
-    if not returns:
-        return {}
-    baseline = statistics.fmean(statistics.fmean(episode.values()) for episode in returns)
-    return {call_id: to_go - baseline for episode in returns for call_id, to_go in episode.items()}
+    baseline = statistics.fmean(episode.vote for episode in returns) if returns else 0.0
+    return {call_id: to_go - baseline for episode in returns for call_id, to_go in episode.by_call.items()}
 
 
 def drop_reason(group: Group, settings: RewardSettings) -> str | None:
     """Why nothing can be learned from the group, if so."""
     returns = _returns(group, settings)
-    if len(returns) < 2:
+    values = [to_go for episode in returns for to_go in episode.by_call.values()]
+    if len(returns) < 2 or not values:
         return "too_few"
     # On the returns themselves: centred, equal values leave rounding noise that would pass for a signal.
-    values = [to_go for episode in returns for to_go in episode.values()]
+    values.append(statistics.fmean(episode.vote for episode in returns))
     return "no_signal" if math.isclose(min(values), max(values), rel_tol=1e-12) else None
 
 
@@ -44,16 +50,16 @@ def speeds(group: Group, settings: RewardSettings) -> dict[str, float]:
 
 
 def _voters(group: Group) -> list[Episode]:
-    return [episode for episode in group.episodes if any(call.excluded is None for call in episode.calls)]
+    """An episode that only called pinned versions says nothing of the policy."""
+    return [episode for episode in group.episodes if any(call.excluded != "pinned" for call in episode.calls)]
 
 
-def _returns(group: Group, settings: RewardSettings) -> list[dict[str, float]]:
-    """The reward-to-go of each trained call, for each episode that has one."""
+def _returns(group: Group, settings: RewardSettings) -> list[_Returns]:
     own, speed = settings.of_domain(group.domain), speeds(group, settings)
     return [_to_go(one.calls, one.reward + own.speed_weight * speed[one.id], own) for one in _voters(group)]
 
 
-def _to_go(calls: Sequence[Call], final: float, settings: RewardSettings) -> dict[str, float]:
+def _to_go(calls: Sequence[Call], final: float, settings: RewardSettings) -> _Returns:
     returns = {}
     later = final
     for call in reversed([call for call in calls if call.excluded not in _NOT_ACTIONS]):
@@ -62,4 +68,5 @@ def _to_go(calls: Sequence[Call], final: float, settings: RewardSettings) -> dic
         if call.excluded is None:
             returns[call.id] = to_go
         later = settings.discount * to_go
-    return returns
+    # An episode may have nothing to train on, as when it timed out in its first call. Its outcome still counts.
+    return _Returns(returns, statistics.fmean(returns.values()) if returns else final)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import httpx
 from rich.console import Console
@@ -36,11 +37,7 @@ class Stack:
         self._postgres = postgres
         self._on_log = on_log
         self._ready = False
-
-    @property
-    def trained(self) -> bool:
-        """Whether the trainer has reached `train.max_steps`."""
-        return "trainer" in self.children and self.children["trainer"].process.poll() == 0
+        self._trained = False
 
     def check(self) -> None:
         """Restart what has crashed, and raise what a restart cannot mend. To be called now and then."""
@@ -50,7 +47,7 @@ class Stack:
             code = child.process.poll()
             for line in child.new_lines():
                 self._on_log(line)
-            if code is None or (child.command == "trainer" and code == 0):
+            if code is None or (child.command == "trainer" and code == 0 and not self._ended_early()):
                 continue
             if child.complaint:
                 raise ForgewayError(child.complaint)
@@ -59,6 +56,27 @@ class Stack:
             self._on_log(f"{child.crash}; starting it again")
             child.wait(0)
             child.start()
+
+    def _ended_early(self) -> bool:
+        """A trainer exits with 0 at `train.max_steps`, but also when somebody sends it SIGTERM."""
+        status = None if self._trained else self._status()
+        last = self.settings.train.max_steps
+        if status is not None and last is not None and status["step"] >= last:
+            self._trained = True
+        return status is not None and not self._trained
+
+    def _status(self) -> dict[str, Any] | None:
+        answer = self._get("/api/status")
+        return answer.json() if answer and answer.is_success else None
+
+    def _get(self, path: str) -> httpx.Response | None:
+        headers = {"authorization": f"Bearer {self.admin_key}"}
+        try:
+            return httpx.get(
+                self.url + path, headers=headers, timeout=2, trust_env=False, verify=False
+            )  # plain HTTP: load no certificates
+        except httpx.TransportError:
+            return None
 
     def start(self, commands: list[str]) -> None:
         environment = {**os.environ, **as_environment(self.settings), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
@@ -71,22 +89,18 @@ class Stack:
 
     def await_ready(self) -> None:
         unserved_since = None
-        headers = {"authorization": f"Bearer {self.admin_key}"}
-        with httpx.Client(base_url=self.url, headers=headers, timeout=2, trust_env=False) as gateway:
-            while not self._ready:
-                time.sleep(0.2)
-                self.check()
-                try:
-                    serving, answer = gateway.get("/health").is_success, gateway.get("/api/status")
-                except httpx.TransportError:
-                    continue
-                status = answer.json() if answer.is_success else {"processes": [], "waiting_for": "the database"}
-                seated = any(process["role"] == "trainer" for process in status["processes"])
-                self._ready = serving and (seated or self.trained or "trainer" not in self.children)
-                if not serving and "engine" not in self.children:
-                    unserved_since = unserved_since or time.monotonic()
-                    if time.monotonic() - unserved_since > ENGINE_SECONDS:
-                        raise ForgewayError(status["waiting_for"])
+        while not self._ready:
+            time.sleep(0.2)
+            self.check()
+            health = self._get("/health")
+            if health is None or (status := self._status()) is None:
+                continue
+            seated = any(process["role"] == "trainer" for process in status["processes"])
+            self._ready = health.is_success and (seated or self._trained or "trainer" not in self.children)
+            if not health.is_success and "engine" not in self.children:
+                unserved_since = unserved_since or time.monotonic()
+                if time.monotonic() - unserved_since > ENGINE_SECONDS:
+                    raise ForgewayError(status["waiting_for"])
 
     def stop(self) -> None:
         """The engine goes last, as the gateway's calls in flight still need it."""

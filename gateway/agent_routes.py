@@ -23,7 +23,8 @@ from .serving import Serving
 log = logging.getLogger(__name__)
 
 _EPISODE_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
-_BASES = ("/e/{episode}/v1", "/v1", "/e/{episode}", "")
+_BASES = ("/e/{episode}/v1", "/v1", "/e/{episode}", "", "/e/{episode}/v1/v1")
+"""The last is where a client of Anthropic's goes when it is given an episode's base_url as it is."""
 _BY_PATH = {protocol.path: protocol for protocol in PROTOCOLS}
 
 

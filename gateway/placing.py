@@ -10,13 +10,14 @@ from forgeway import jsontext
 from forgeway.ids import new_id
 from forgeway.pool import Pool
 from forgeway.pool.calls import EpisodeState, NewEpisode
+from forgeway.pool.tips import CLAIM_SECONDS
 
 from . import echo
 from .conversation import Message, Refusal, Request
 from .echo import Echo
 from .forks import Fork, explain
 
-_CLAIM_PAUSES = (0.05, 0.1, 0.2, 0.4)
+_CLAIM_PAUSES = (0.05, 0.1, 0.2, *[0.5] * 2 * CLAIM_SECONDS)
 
 
 class Caller(NamedTuple):
@@ -143,7 +144,7 @@ async def _infer(pool: Pool, placement: Placement, caller: Caller, claim: bool) 
     placement.inferred = True
     at = placement.last_reply_at
     if at is not None:
-        # A client that retries may be here before the gateway has noticed that it left its first attempt.
+        # A retry may be here before its first attempt is known to be over: its client left, or its gateway was killed.
         for pause in _CLAIM_PAUSES:
             if await _continue_tip(pool, placement, at, caller, claim):
                 break
@@ -160,6 +161,8 @@ async def _continue_tip(pool: Pool, placement: Placement, at: int, caller: Calle
     found = await pool.tips.find(placement.conversation(caller.owner, at), reply_digest(message), nominee)
     tips = {tip.call.id: tip for tip in found if nominee in (None, tip.call.id)}
     echoes = echo.find_echoes(message, [tip.call for tip in tips.values()], tools=placement.request.tools)
+    # A stranger's `17` is not our `1` with more appended. What clients append follows a stop string or is new lines.
+    echoes = [one for one in echoes if not one.appended or one.call.overhang or "\n" in one.appended]
     free = {one.call.id: one for one in echoes if tips[one.call.id].episode_state == "open"}
     if echoes and not free:
         raise _over(echoes[0].call.episode_id, tips[echoes[0].call.id].episode_state)

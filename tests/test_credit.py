@@ -49,9 +49,15 @@ def test_speed_pays_successes_against_their_median_and_giving_up_earns_nothing()
 
 def test_a_reply_that_never_arrived_is_no_action_but_one_under_a_grammar_is():
     calls = ["a1", call("lost", "undelivered", x=9), call("json", "grammar", x=1), "a2"]
-    # G(a2) = 1, G(json) = 1.5, G(a1) = 0.75. An episode with nothing to train on has no vote.
+    # G(a2) = 1, G(json) = 1.5, G(a1) = 0.75. An episode that never called the policy has no vote.
     found = credit(episode(1, *calls), episode(0, "b"), episode(5, call("other", "pinned")), discount=0.5)
     assert found == {"a1": 0.75 - 0.4375, "a2": 1 - 0.4375, "b": -0.4375}
+
+
+def test_an_episode_with_nothing_to_train_on_still_votes_and_a_simulated_user_earns_nothing():
+    timed_out = episode(0, call("cut", "undelivered"))
+    found = credit(episode(1, "a", call("user", "pinned", truncation=-1)), episode(1, "b"), timed_out)
+    assert found == {"a": 1 / 3, "b": 1 / 3}
 
 
 def test_weights_differ_by_domain():

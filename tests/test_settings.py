@@ -65,6 +65,13 @@ def test_a_mistake_in_a_variable_is_named_with_its_fix(monkeypatch, name, value,
         load_settings()
 
 
+def test_a_variable_that_is_nearly_a_setting_gets_a_warning(monkeypatch, caplog):
+    for name in ("TRAIN_MAX_STEPS", "MODLE", "URL", "CONFIG", "LOG_LEVEL", "ANALYST_KEY"):
+        monkeypatch.setenv(f"FORGEWAY_{name}", os.devnull)
+    load_settings()
+    assert sorted(record.args[1] for record in caplog.records) == ["FORGEWAY_MODEL", "FORGEWAY_TRAIN__MAX_STEPS"]
+
+
 def test_a_child_process_gets_the_same_settings_whatever_file_it_finds(file, monkeypatch):
     flags = {"admin_key": "123", "gateway.chat_template_kwargs": {"enableThinking": False}, "train.max_steps": 3}
     settings = load_settings(None, flags)

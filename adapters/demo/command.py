@@ -31,7 +31,14 @@ STEPS = 12
 TASKS_PER_ITEM = 4
 MASTERED_GROUPS = 24
 """Training ends early after this many groups in a row with nothing to learn from, if their tasks were solved."""
-SETTINGS = {"window.capacity": 4, "window.fraction": 0.5, "train.groups_per_step": 3, "train.learning_rate": 4e-4}
+STALL_SECONDS = 120
+SETTINGS = {
+    "gateway.promote": "auto",
+    "window.capacity": 4,
+    "window.fraction": 0.5,
+    "train.groups_per_step": 3,
+    "train.learning_rate": 4e-4,
+}
 
 console = Console(highlight=False, markup=False, soft_wrap=True)
 
@@ -127,18 +134,21 @@ async def _evaluate(rollouts: Rollouts, tasks: Sequence[Task], *, version: int) 
 async def _train(forge: AsyncClient, rollouts: Rollouts, steps: int, rng: random.Random) -> dict[str, Any]:
     """Returns the last status. Rollouts and steps overlap: all that this does while it waits is show them."""
     feeding = asyncio.create_task(rollouts.feed(rng))
-    step, head = 0, 0
+    step, head, moved_at = 0, 0, time.monotonic()
     try:
         with _progress() as progress:
             bar = progress.add_task("Training", total=steps)
             while not (await asyncio.wait([feeding], timeout=0.5))[0]:
                 status = await forge.status()
                 if status["step"] > step:
-                    step, head = status["step"], status["head"]
+                    step, head, moved_at = status["step"], status["head"], time.monotonic()
                     console.print(
                         f"  step {step:>2}   reward {status['metrics']['reward_mean']:.2f} of 1.30   "
                         f"serving version {status['version']:>2}   {rollouts.episodes} episodes"
                     )
+                elif time.monotonic() - moved_at > STALL_SECONDS:
+                    console.print(f"  waiting for {printable(status['waiting_for'])}")
+                    moved_at = time.monotonic()
                 progress.update(bar, completed=step, description=f"Training, {rollouts.episodes} episodes")
                 if step >= steps or (status["head"] - head >= MASTERED_GROUPS and sum(rollouts.recent) >= 90):
                     return status

@@ -13,11 +13,14 @@ from forgeway.errors import ForgewayError
 from .agent import Attempt, answer
 from .task import TRAINING_ITEMS, Task, draw
 
+ERRORS_IN_A_ROW = 64
+
 
 class Rollouts:
     def __init__(self, forge: AsyncClient, openai: AsyncOpenAI) -> None:
         self._forge = forge
         self._openai = openai
+        self._errors_in_a_row = 0
         self.episodes = 0
         self.recent: deque[bool] = deque(maxlen=100)
         """Whether each of the latest training episodes solved its task."""
@@ -47,7 +50,11 @@ class Rollouts:
             attempt = await self._play(episode, task)
         except APIError as error:
             await episode.fail(error.message)
+            self._errors_in_a_row += 1
+            if self._errors_in_a_row >= ERRORS_IN_A_ROW:
+                raise ForgewayError(f"{ERRORS_IN_A_ROW} episodes in a row failed; the last: {error.message}") from None
         else:
+            self._errors_in_a_row = 0
             self.episodes += 1
             self.recent.append(task.solved(attempt.looked_up, attempt.answer))
 

@@ -12,6 +12,8 @@ from forgeway.errors import ForgewayError
 
 _PLACEHOLDER = re.compile(r"\{(prompt|prompt_file|episode|workdir)\}")
 _RUNNER = re.compile(r"python[\d.]*|(ba|da|z)?sh|node|deno|bun|tsx|ruby|perl|php|Rscript|run|exec|source|env|nice")
+_WRAPPER = re.compile(r"timeout|time|sudo|nohup|if|then|else|elif|while|until|do|!|\{|[\d.]+[smhd]?")
+"""What may come before the program, with the duration that `timeout` takes."""
 _SHELL_TOKEN = re.compile(r"""(?P<end>[;&|()\n]+)|[<>]+&?|(?:[^\s;&|()<>'"\\]|\\.|'[^']*'|"(?:\\.|[^"\\])*")+""", re.S)
 
 
@@ -30,7 +32,7 @@ def anchor(words: Sequence[str], start: Path) -> list[str]:
     for word in words:
         executed = (first and "/" in word) or after_runner
         anchored.append(str(start / word) if executed and _is_file(start / word) else word)
-        if not word.startswith("-") and not re.match(r"\w+=", word):
+        if not word.startswith("-") and not re.match(r"\w+=", word) and not (first and _WRAPPER.fullmatch(word)):
             first, after_runner = False, bool(_RUNNER.fullmatch(word.rpartition("/")[2])) or (first and word == ".")
     return anchored
 

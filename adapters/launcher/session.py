@@ -65,10 +65,12 @@ class Session:
         async with self._slots:
             pass
         group = await self.open_group(task, body, key)
+        # On resuming, the groups that failed before all come first, and would stop the run every time.
+        replayed = body.get("metadata", {}).get("attempt", 1) > 1
         episodes = []
         for episode in group["episodes"]:
             await self._slots.acquire()
-            episodes.append(within.create_task(self._play_and_count(task, group["id"], episode)))
+            episodes.append(within.create_task(self._play_and_count(task, group["id"], episode, replayed)))
             episodes[-1].add_done_callback(lambda _: self._slots.release())
         return group["id"], episodes
 
@@ -109,13 +111,25 @@ class Session:
             return unplayed
         agent = attempt.ran[-1]
         outage = agent.code != 0 and not await self.control.serves()
-        stored = next(one for one in (await self.control.group(group_id))["episodes"] if one["id"] == episode_id)
+        stored = await self._stored(group_id, episode_id)
         verdict = await attempt.verify()
         if outage:
             return Verdict(error=f"the gateway could not serve calls when {agent}")
         if not stored["num_calls"]:
             return Verdict(error=f"no call reached the gateway (is --scaffold right?); {agent}")
+        if stored["last_call_excluded"] == "engine_error":
+            return Verdict(error="the engine failed during the agent's last call")
+        since = await self._stored(group_id, episode_id)
+        if since["num_calls"] > stored["num_calls"] and since["last_call_excluded"] is None:
+            return Verdict(
+                error="the verifier called the policy, and would be trained as if it were the agent; give its client "
+                "a base URL and key of its own, or use the model policy@0"
+            )
         return verdict
+
+    async def _stored(self, group_id: str, episode_id: str) -> Mapping[str, Any]:
+        episodes: list[Mapping[str, Any]] = (await self.control.group(group_id))["episodes"]
+        return next(one for one in episodes if one["id"] == episode_id)
 
     async def _post(self, episode_id: str, verdict: Verdict) -> Verdict:
         try:
@@ -128,14 +142,14 @@ class Session:
             return Verdict(error=str(refusal))
         return verdict
 
-    async def _play_and_count(self, task: Task, group_id: str, episode: Mapping[str, Any]) -> Verdict:
+    async def _play_and_count(self, task: Task, group_id: str, episode: Mapping[str, Any], replayed: bool) -> Verdict:
         self.display.running += 1
         try:
             verdict = await self.play(self.attempt(task, episode), group_id, episode["id"])
         finally:
             self.display.running -= 1
         self.display.count(verdict)
-        self._errors_in_a_row = self._errors_in_a_row + 1 if verdict.error else 0
+        self._errors_in_a_row = self._errors_in_a_row + (not replayed) if verdict.error else 0
         if self._errors_in_a_row >= ERRORS_IN_A_ROW:
             raise ForgewayError(
                 f"{ERRORS_IN_A_ROW} episodes in a row ended in an error; `forgeway run --dry-run` shows one in full. "

@@ -67,7 +67,10 @@ class Admission:
             if group is None:
                 raise NotFound(f"there is no group {group_id!r}; use the id that POST /api/groups returned")
             episodes = await tx.all(
-                "SELECT id, state, reward, error, num_calls FROM episodes WHERE group_id = :id ORDER BY id", id=group_id
+                """SELECT id, e.state, e.reward, e.error, e.num_calls,
+                          (SELECT excluded FROM calls WHERE id = own.last_call_id) AS last_call_excluded
+                   FROM episodes e JOIN _episodes own USING (id) WHERE e.group_id = :id ORDER BY id""",
+                id=group_id,
             )
         return {**group._asdict(), "episodes": [episode._asdict() for episode in episodes]}
 

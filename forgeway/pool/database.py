@@ -84,7 +84,9 @@ class Database:
 
     async def connect(self, *, timeout: float | None = STATEMENT_SECONDS) -> "asyncpg.Connection[asyncpg.Record]":
         """A connection of the caller's own, for session locks, cursors and long statements."""
-        return await asyncpg.connect(self.url, command_timeout=timeout, **self._options)
+        connection: asyncpg.Connection[asyncpg.Record]
+        connection = await asyncpg.connect(self.url, command_timeout=timeout, **self._options)
+        return connection
 
     @asynccontextmanager
     async def transaction(self) -> AsyncIterator[Transaction]:

@@ -77,6 +77,8 @@ async def _waiting_for(
     if not queue.open:
         if facts.claimed:
             return f"more groups: the batch has {facts.claimed}, and is trained short after train.flush_seconds"
+        if await tx.value("SELECT EXISTS (SELECT FROM _episodes WHERE gather_key IS NOT NULL)"):
+            return "more scored episodes of the same task: window.group_size of them, or window.gather_seconds, make a group"
         return "scored episodes: no group is open; open one, or score the episodes of your agents"
     head = await tx.one(
         """SELECT g.id, g.task, count(*) FILTER (WHERE e.state = 'open') AS open, count(*) AS size,

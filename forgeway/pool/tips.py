@@ -6,7 +6,7 @@ from typing import NamedTuple
 from .calls import EARLIER, Earlier
 from .database import Database
 
-CLAIM_SECONDS = 15
+CLAIM_SECONDS = 6
 """A gateway renews the claims of its calls in flight; those of a killed gateway lapse after this long."""
 _MOST = 256
 

@@ -23,23 +23,23 @@ def engine_address(url: str) -> str:
 
 
 class EngineSettings(Section):
-    urls: list[str] = Field([])
+    urls: list[str] = Field(default=[])
     """The vLLM servers to sample from. Absent: the built-in engine."""
-    prefill_urls: list[str] = Field([])
+    prefill_urls: list[str] = Field(default=[])
     """vLLM servers that only read long prompts and hand their KV to the others."""
     urls_file: Path | None = None
     """More servers, one a line, as `URL` or `prefill URL`. Edits take effect within a second, with no restart."""
     api_key: SecretStr | None = None
     """The servers' `--api-key`."""
-    port: int = Field(8401, ge=1, le=65535)
+    port: int = Field(default=8401, ge=1, le=65535)
     """The port of the built-in engine, which listens on loopback."""
-    wait_seconds: float = Field(60, gt=0, le=1e9)
+    wait_seconds: float = Field(default=60, gt=0, le=1e9)
     """How long a call waits for an engine that is down before it gets 503. Waiting for a swap does not count."""
     shared_cache: bool = False
     """Whether the servers share one KV pool, so that routing may count on fetching a prefix from it."""
-    prefill_min_tokens: int = Field(1024, ge=0)
+    prefill_min_tokens: int = Field(default=1024, ge=0)
     """A call goes through a prefill server if its own server lacks at least this much of its prompt."""
-    probe_tolerance: float = Field(0.2, gt=0)
+    probe_tolerance: float = Field(default=0.2, gt=0)
     """The largest mean gap between an engine's and the trainer's logprobs at which a version is served."""
 
     @field_validator("urls", "prefill_urls")

@@ -10,17 +10,17 @@ from .section import Section
 class GatewaySettings(Section):
     host: str = "127.0.0.1"
     """The address to listen on. Any but a loopback address needs `agent_key`."""
-    port: int = Field(8400, ge=1, le=65535)
+    port: int = Field(default=8400, ge=1, le=65535)
     """The port to listen on."""
-    workers: int = Field(1, ge=1, le=256)
+    workers: int = Field(default=1, ge=1, le=256)
     """Gateway processes that share the port. Each uses at most one core, and up to 17 database connections."""
-    public_url: str | None = Field(None, pattern=r"^https?://.+")
+    public_url: str | None = Field(default=None, pattern=r"^https?://.+")
     """What episodes' `base_url` starts with, where that differs from the address that the scorer called."""
-    trained_models: list[str] = Field(["*"], min_length=1)
+    trained_models: list[str] = Field(default=["*"], min_length=1)
     """Model names (shell patterns) that get the live version and are trained on. Other names get 404."""
     reasoning: Literal["keep", "template"] = "keep"
     """`keep` leaves earlier reasoning in the context; `template` drops it where the chat template does."""
-    chat_template_kwargs: dict[str, Any] = Field({})
+    chat_template_kwargs: dict[str, Any] = Field(default={})
     """Extra variables for the chat template, such as `enable_thinking`."""
     promote: Literal["auto", "manual"] = "auto"
     """`auto` serves each version once it is proven on the engines; `manual` waits for `forgeway promote`."""

@@ -3,6 +3,7 @@
 import codecs
 import difflib
 import json
+import logging
 import os
 import tomllib
 from collections.abc import Iterator, Mapping
@@ -15,6 +16,8 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDic
 
 from ..errors import ForgewayError
 from .root import Settings
+
+log = logging.getLogger(__name__)
 
 DEFAULT_FILE = Path("forgeway.toml")
 
@@ -73,6 +76,13 @@ def _read_file(config: Path | None) -> dict[str, Any]:
 
 
 def _read_environment() -> dict[str, Any]:
+    # Only a warning, and only for a near miss: Kubernetes, for one, sets FORGEWAY_ variables of its own.
+    known = [_variable(tuple(key.split("."))) for key in _known_keys()]
+    for name in os.environ:
+        if name.startswith("FORGEWAY_") and "__" not in name and name not in known:
+            typed = {one.removeprefix("FORGEWAY_"): one for one in known}
+            for nearest in difflib.get_close_matches(name.removeprefix("FORGEWAY_"), typed, n=1, cutoff=0.8):
+                log.warning("%s is not a setting and is ignored; did you mean %s?", name, typed[nearest])
     try:
         return EnvSettingsSource(_FromEnvironment)()
     except SettingsError as error:

@@ -33,32 +33,32 @@ class DomainRewards(Section):
     """What is absent is as in `[reward]`."""
 
     process_weight: float | None = None
-    speed_weight: float | None = Field(None, ge=0)
-    discount: float | None = Field(None, gt=0, le=1)
+    speed_weight: float | None = Field(default=None, ge=0)
+    discount: float | None = Field(default=None, gt=0, le=1)
     success: float | None = None
-    checks: Checks = Field({})
+    checks: Checks = Field(default={})
 
 
 class RewardSettings(Section):
     process_weight: float = 1.0
     """α: the weight of per-call rewards."""
-    speed_weight: float = Field(0.0, ge=0)
+    speed_weight: float = Field(default=0.0, ge=0)
     """β: the weight of finishing faster than the group's other successes."""
-    discount: float = Field(1.0, gt=0, le=1)
+    discount: float = Field(default=1.0, gt=0, le=1)
     """γ: how much of a later call's reward reaches the call before it."""
     baseline: Literal["task", "domain"] = "task"
     """What episodes that came without a group are gathered by. Use `domain` where tasks never repeat."""
     success: float = 1.0
     """The least outcome that counts as a success. Only successes are paid for speed."""
-    checks: Checks = Field({})
+    checks: Checks = Field(default={})
     """Process rewards that the gateway gives each call: a built-in name or `module:function`, and its weight."""
-    domains: dict[str, DomainRewards] = Field({})
+    domains: dict[str, DomainRewards] = Field(default={})
     """For each domain that differs: its `process_weight`, `speed_weight`, `discount`, `success` and `checks`."""
 
     @property
     def all_checks(self) -> list[str]:
         """An episode's domain may be named only when it is scored, so every call gets every domain's checks."""
-        return list(dict.fromkeys(name for table in (self, *self.domains.values()) for name in table.checks))
+        return list(dict.fromkeys([*self.checks, *(name for own in self.domains.values() for name in own.checks)]))
 
     def of_domain(self, domain: str) -> "RewardSettings":
         """Here `checks` has every check, with the weight 0 where only other domains ask for it."""

@@ -14,11 +14,11 @@ from .window import WindowSettings
 
 
 class Settings(Section):
-    model: str = Field("HuggingFaceTB/SmolLM2-135M-Instruct", min_length=1)
+    model: str = Field(default="HuggingFaceTB/SmolLM2-135M-Instruct", min_length=1)
     """The model to train: a Hugging Face name or a folder."""
     experiment: str = "default"
     """Names the Postgres schema (`default` is `public`), the weights folder and the adapters."""
-    home: Path = Field(Path(".forgeway"), validate_default=True)
+    home: Path = Field(default=Path(".forgeway"), validate_default=True)
     """The folder for weights, logs, keys and the embedded database."""
     database_url: SecretStr | None = None
     """A `postgresql://` URL, version 15 or later. Absent: the embedded Postgres."""

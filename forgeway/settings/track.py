@@ -10,5 +10,5 @@ from .section import Section
 class TrackSettings(Section):
     tensorboard_dir: Path | None = None
     """The trainer writes TensorBoard events to a folder of the experiment's name under this one."""
-    wandb_project: str | None = Field(None, min_length=1)
+    wandb_project: str | None = Field(default=None, min_length=1)
     """The trainer logs to this Weights & Biases project. The `WANDB_` variables choose the rest."""

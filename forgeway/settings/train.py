@@ -8,31 +8,31 @@ from .section import Section
 
 
 class TrainSettings(Section):
-    groups_per_step: int = Field(4, ge=1)
+    groups_per_step: int = Field(default=4, ge=1)
     """B: groups in a batch."""
-    flush_seconds: float = Field(60, ge=0)
+    flush_seconds: float = Field(default=60, ge=0)
     """When no group is open, a short batch is trained after this long."""
-    max_steps: int | None = Field(None, ge=0)
+    max_steps: int | None = Field(default=None, ge=0)
     """The step at which the trainer exits, counted from the experiment's start. Absent: no end."""
-    learning_rate: float = Field(1e-5, gt=0)
+    learning_rate: float = Field(default=1e-5, gt=0)
     """AdamW's learning rate."""
-    lora_rank: int = Field(16, ge=0)
+    lora_rank: int = Field(default=16, ge=0)
     """The rank of the LoRA adapter; 0 trains the full weights."""
-    temperature: float = Field(1.0, ge=0.01, le=2)
+    temperature: float = Field(default=1.0, ge=0.01, le=2)
     """The temperature of trained calls whose client asks for none, or for 0."""
-    max_is_weight: float = Field(5.0, gt=0)
+    max_is_weight: float = Field(default=5.0, gt=0)
     """CISPO's cap on a token's importance weight."""
-    seed: int = Field(0, ge=0, lt=2**63)
+    seed: int = Field(default=0, ge=0, lt=2**63)
     """Seeds the adapter's first weights, and the order in which `sft` takes episodes."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """What the layers compute in; `auto` is bfloat16 on a GPU and float32 on a CPU. Logits are always float32."""
-    token_budget: int | None = Field(None, ge=1)
+    token_budget: int | None = Field(default=None, ge=1)
     """The most tokens in one forward, where the trainer's own estimate is too high. A longer call goes alone."""
-    keep_versions: int | None = Field(None, ge=1)
+    keep_versions: int | None = Field(default=None, ge=1)
     """How many of the newest versions keep their folders; so do those that are in use. Absent: all of them."""
-    keep_every: int | None = Field(None, ge=1)
+    keep_every: int | None = Field(default=None, ge=1)
     """With `keep_versions`: the version of each step that is a multiple of this is kept too."""
-    draft_model: str | None = Field(None, min_length=1)
+    draft_model: str | None = Field(default=None, min_length=1)
     """A small model with the same vocabulary, trained along with the policy as vLLM's speculative draft."""
-    draft_learning_rate: float = Field(5e-5, gt=0)
+    draft_learning_rate: float = Field(default=5e-5, gt=0)
     """AdamW's learning rate for the draft, whose full weights are trained."""

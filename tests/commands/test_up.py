@@ -62,6 +62,10 @@ def test_up_trains_and_serves_stops_whole_and_resumes(model, tmp_path):
         eventually(lambda: status(up)["version"] == 2)
         assert status(up)["metrics"]["logprob_diff"] < 1e-4
 
+        [trainer] = [one["pid"] for one in status(up)["processes"] if one["role"] == "trainer"]
+        psutil.Process(trainer).terminate()
+        eventually(lambda: "starting it again" in up.log)
+
         # Not even a kill leaves anything running.
         family = psutil.Process(up.process.pid).children(recursive=True)
         up.kill()

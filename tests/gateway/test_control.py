@@ -117,7 +117,7 @@ async def test_the_async_client_is_a_twin_and_leaving_fails_what_is_open(gateway
         reply = talk(gateway, scored)
         await forge.reward_call(reply.id, 0.5)
         await forge.finish(reply.id, reward=1.0)
-        await failed.fail("the sandbox did not start")
+        await failed.fail(str(TimeoutError()))
         assert (await forge.status())["version"] == 0
     assert [episode_row(gateway, one.id)["state"] for one in (scored, failed, left)] == ["scored", "failed", "failed"]
 

@@ -66,6 +66,19 @@ def test_equal_text_with_other_ids_is_never_guessed_at(gateway, opening):
     assert turn(client, history)[0] not in (first, second)
 
 
+def test_a_reply_that_begins_like_a_strangers_does_not_take_its_episode(gateway, opening):
+    gateway.engine.say("1")
+    stranger, _ = turn(gateway.openai(), opening)
+    history = [*opening, {"role": "assistant", "content": "17"}, {"role": "user", "content": "Go on"}]
+    assert turn(gateway.openai(), history)[0] != stranger
+
+
+def test_the_claim_of_a_killed_gateway_is_waited_out(gateway, opening):
+    episode, history = turn(gateway.openai(), opening)
+    gateway.sql("UPDATE _tips SET claimed_until = now() + interval '2 seconds' WHERE episode_id = $1", episode)
+    assert turn(gateway.openai(), history)[0] == episode
+
+
 def test_a_retry_stays_in_its_episode(gateway, opening):
     episode, history = turn(gateway.openai(), opening)
     gateway.engine.say(Scripted(delay=30))

@@ -28,6 +28,7 @@ def test_placeholders_are_replaced_once_and_other_braces_stay():
         ("A=1 python3 -u x.sh && ./x.sh|sh 'x.sh'", "A=1 python3 -u '@/x.sh' && '@/x.sh'|sh '@/x.sh'"),
         ("rm ./x.sh; cp y ./x.sh > ./x.sh", "rm ./x.sh; cp y ./x.sh > ./x.sh"),
         ("echo 'a; ./x.sh' \"$B\"; ./made-by-the-agent", "echo 'a; ./x.sh' \"$B\"; ./made-by-the-agent"),
+        ("if timeout 60 ./x.sh; then rm ./x.sh; fi", "if timeout 60 '@/x.sh'; then rm ./x.sh; fi"),
         ("python -m pytest x.sh", "python -m pytest x.sh"),
     ],
 )

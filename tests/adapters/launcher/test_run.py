@@ -177,6 +177,16 @@ def test_ten_errors_in_a_row_stop_the_run(gateway, tmp_path):
     assert len(episodes) in (10, 11)
     assert {episode["state"] for episode in episodes} == {"failed"}
 
+    # The tasks that failed come first again, and must not keep the others from their turn.
+    launch(gateway.settings, tasks, *flags, agent=["true"])
+    assert len({episode["task"] for episode in episodes_of(gateway, tasks)}) >= 20
+
+
+def test_a_verifier_that_calls_the_policy_is_an_error(gateway, tmp_path):
+    tasks = write_tasks(tmp_path, range(1))
+    launch(gateway.settings, tasks, *SOLO, "--verify", f"{' '.join(AGENT[:-1])} judge")
+    assert "the verifier called the policy" in episodes_of(gateway, tasks)[0]["error"]
+
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=lambda number: number.name)
 def test_a_stopped_run_leaves_no_process_and_its_episodes_are_failed_and_played_anew(gateway, tmp_path, number):
