@@ -15,6 +15,8 @@ ROWS = 384
 """Scores are computed in blocks of this size, which stay in cache. A row is one head of one query."""
 LEAST_KEYS = 384
 """A shorter segment does not repay the copying of its queries and the set-up of its products."""
+LEAST_HEAD_SIZE = 32
+"""With smaller heads the products are not what takes the time."""
 
 _LOG2_E = math.log2(math.e)  # exp2 is four times as fast as exp
 

@@ -54,6 +54,7 @@ class Scorer:
         self._config = decoder.config.get_text_config()
         self._limits = Limits.of(self._config)
         verdicts, device = _verdicts.setdefault(model, {}), device_of(model)
+        self._on_cpu = device.type == "cpu"
         unchecked = device not in verdicts
         if unchecked:
             verdicts[device] = choose_method(model)
@@ -126,7 +127,8 @@ class Scorer:
         if self.layout == "rows":
             return split.padded_batches(forest.shape, max_tokens, ranks)
         if ranks == 1:
-            return split.least_repeated(forest.shape, max_tokens)
+            runs = split.least_repeated(forest.shape, max_tokens)
+            return split.with_free_cuts(forest.shape, runs) if self._on_cpu else runs
         return split.balanced(forest.shape, max_tokens, ranks, ATTENTION_PARITY * self._config.hidden_size)
 
 

@@ -53,7 +53,7 @@ class SegmentAttention:
     ) -> Tensor:
         """From [1, heads, tokens, D] to the same."""
         with torch.autocast(q.device.type, enabled=False):
-            layer = (q.dtype, scale, softcap)
+            layer = (q.dtype, q.shape[-1], scale, softcap)
             if layer not in self._work:
                 self._work[layer] = list(self._plan(*layer))
             size = v.shape[-1]
@@ -61,9 +61,11 @@ class SegmentAttention:
             out: Tensor = _Merged.apply(q, k, v, sinks, self._work[layer])  # type: ignore[no-untyped-call]
         return out if out.shape[-1] == size else out[..., :size]
 
-    def _plan(self, dtype: torch.dtype, scale: float, softcap: float | None) -> Iterator[tuple[Tile, Kernel]]:
+    def _plan(
+        self, dtype: torch.dtype, head_size: int, scale: float, softcap: float | None
+    ) -> Iterator[tuple[Tile, Kernel]]:
         fused = self._device.type == "cpu" and softcap is None and flash_works()
-        blocked = fused and dtype == torch.float32 and onednn.onednn_is_faster()
+        blocked = fused and dtype == torch.float32 and head_size >= onednn.LEAST_HEAD_SIZE and onednn.onednn_is_faster()
         for start, stop, end in self._shape.segments:
             kernel: Kernel = FlashKernel(scale) if fused else PlainKernel(scale, softcap)
             if self._window is not None or not fused:

@@ -8,6 +8,10 @@ from .shape import Shape
 
 LEAST_ROW_FILL = 0.8
 """A row shorter than this share of its batch's longest starts a new batch, which bounds the padding."""
+CPU_FORWARD = 1024
+"""Tokens that keep a CPU busy. Larger forwards are slower, since the allocator maps their tensors afresh each time."""
+FREE_SHARE = 0.01
+"""A cut that repeats no more than this share of the part before it counts as free."""
 
 
 class _Runs:
@@ -46,6 +50,21 @@ def least_repeated(shape: Shape, max_tokens: float) -> list[range]:
         runs.append(range(starts[count - 1], count))
         count = starts[count - 1]
     return runs[::-1]
+
+
+def with_free_cuts(shape: Shape, runs: list[range]) -> list[range]:
+    """Cut further where next to nothing is shared, down to what keeps a CPU busy."""
+    tokens = _Runs(shape)
+    finer = []
+    for run in runs:
+        start = run.start
+        for branch in run[1:]:
+            size = tokens.cost(start, branch)
+            if size >= CPU_FORWARD and tokens.repeated[branch] <= FREE_SHARE * size:
+                finer.append(range(start, branch))
+                start = branch
+        finer.append(range(start, run.stop))
+    return finer
 
 
 def balanced(shape: Shape, max_tokens: float, ranks: int, attention_parity: float) -> list[range]:

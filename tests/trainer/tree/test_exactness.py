@@ -54,7 +54,7 @@ def test_segments_longer_than_a_block_and_logits_in_several_chunks_are_exact(fam
 @pytest.mark.parametrize("with_onednn", [False, True])
 def test_branches_longer_than_the_kernels_blocks_are_exact(with_onednn, monkeypatch):
     monkeypatch.setattr(onednn, "onednn_is_faster", lambda: with_onednn and torch.backends.mkldnn.is_available())
-    model, pairs = tiny_model(num_hidden_layers=1), random_pairs(2, count=4, longest_piece=1000)
+    model, pairs = tiny_model(num_hidden_layers=1, head_dim=32), random_pairs(2, count=4, longest_piece=1000)
     assert Forest.from_pairs(pairs).longest > 600
     assert_exact(model, pairs, tree_logprobs(model, pairs))
 
@@ -62,8 +62,9 @@ def test_branches_longer_than_the_kernels_blocks_are_exact(with_onednn, monkeypa
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 @pytest.mark.parametrize(("family", "key_heads"), [("llama", 1), ("llama", 4), ("gpt_oss", 2)])
 def test_onednn_blocks_of_any_size_are_exact(family, key_heads, monkeypatch):
-    for name, value in {"KEYS": 7, "ROWS": 10, "LEAST_KEYS": 0, "onednn_is_faster": lambda: True}.items():
+    for name, value in {"KEYS": 7, "ROWS": 10, "LEAST_KEYS": 0, "LEAST_HEAD_SIZE": 0}.items():
         monkeypatch.setattr(onednn, name, value)
+    monkeypatch.setattr(onednn, "onednn_is_faster", lambda: True)
     model, pairs = tiny_model(family, num_key_value_heads=key_heads), random_pairs(key_heads, count=5, longest_piece=15)
     assert Scorer(model).layout == "tree"
     assert_exact(model, pairs, tree_logprobs(model, pairs))

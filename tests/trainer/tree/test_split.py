@@ -65,3 +65,8 @@ def test_ranks_are_balanced_by_cost_so_one_long_call_weighs_more_than_its_tokens
 def test_a_forest_within_the_budget_is_one_forward(scorers):
     forest = Forest.from_pairs(random_pairs(0, count=30))
     assert [part.tokens for part in scorers["tree"].plan(forest, forest.tokens)[0]] == [forest.tokens]
+
+
+def test_on_a_cpu_large_trees_that_share_next_to_nothing_get_forwards_of_their_own(scorers):
+    forest = Forest.from_pairs([([9] + [group] * 1099, [episode] * 11) for group in range(3) for episode in range(4)])
+    assert [part.tokens for part in scorers["tree"].plan(forest)[0]] == [1140, 1140, 1140]
