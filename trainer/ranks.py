@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
+from torch.distributed.rendezvous import rendezvous
 
 T = TypeVar("T")
 
@@ -52,8 +54,8 @@ class Ranks:
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if cuda else torch.device("cpu")
         if int(os.environ.get("WORLD_SIZE", 1)) == 1:
             return cls(device)
-        store, rank, size = next(dist.rendezvous("env://"))
-        store = dist.PrefixStore(_agree_on_attempt(store, rank, size), store)
+        store, rank, size = next(rendezvous("env://"))
+        store = PrefixStore(_agree_on_attempt(store, rank, size), store)
         backend, device_id = ("nccl", device) if cuda else ("gloo", None)
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, device_id=device_id)
         compute, disk = (Channel(dist.new_group(backend="gloo", timeout=_IDLE)) for _ in range(2))
@@ -65,7 +67,7 @@ class Ranks:
             torch.cuda.set_device(self.device)
 
 
-def _agree_on_attempt(store: dist.Store, rank: int, size: int) -> str:
+def _agree_on_attempt(store: Store, rank: int, size: int) -> str:
     """A name that no earlier start has used.
 
     torchrun's store outlives a restart, so without it ranks would dial the addresses of the dead. Its restart count
