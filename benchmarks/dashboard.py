@@ -1,7 +1,8 @@
 """Do the dashboard's pages slow down as the pool grows? `python -m benchmarks.dashboard [--calls SMALL LARGE]`
 
 Two synthetic pools lie in one Postgres, each behind a gateway. Chromium loads each page from one and then from the
-other, round after round, so that a busy machine slows both alike.
+other, round after round, so that a busy machine slows both alike. The browser's own time could hide a slow query, so
+each page's requests for data are also timed alone.
 """
 
 import argparse
@@ -41,8 +42,19 @@ PAGES = {
 }
 
 
+def _seconds(action, *arguments):
+    started = time.perf_counter()
+    action(*arguments)
+    return time.perf_counter() - started
+
+
+def _fetch(gateway, addresses):
+    for address in addresses:
+        gateway.admin.get(address).raise_for_status()
+
+
 def measure(folder, sizes, rounds):
-    """For each page, its median seconds with each size."""
+    """For each page, its median seconds with each size, then those of its data alone."""
     with ExitStack() as stack:
         url = stack.enter_context(EmbeddedPostgres(folder)).url
         engine = stack.enter_context(ScriptedEngine())
@@ -65,14 +77,18 @@ def measure(folder, sizes, rounds):
             visit(page, login_link(gateway.url, ADMIN_KEY))
             (episode,) = gateway.sql("SELECT id, group_id FROM episodes LIMIT 1")
             names.append({**episode, "experiment": gateway.settings.experiment})
-        seconds = {title: [[] for _ in sizes] for title in PAGES}
+        asked = []
+        page.on("request", lambda request: "/api/" in request.url and asked.append(request.url))
+        seconds = {title: [[] for _ in range(2 * len(sizes))] for title in PAGES}
         for _ in range(rounds):
             for title, route in PAGES.items():
-                for gateway, own, samples in zip(gateways, names, seconds[title], strict=True):
-                    started = time.perf_counter()
-                    visit(page, f"{gateway.url}/#/{route.format_map(own)}")
-                    samples.append(time.perf_counter() - started)
+                for at, (gateway, own) in enumerate(zip(gateways, names, strict=True)):
+                    page.goto("about:blank")
+                    asked.clear()
+                    seconds[title][at].append(_seconds(visit, page, f"{gateway.url}/#/{route.format_map(own)}"))
                     assert "cannot be shown" not in page.title(), page.inner_text("main")
+                    page.goto("about:blank")
+                    seconds[title][len(sizes) + at] += [_seconds(_fetch, gateway, set(asked)) for _ in range(5)]
     return {title: [*map(statistics.median, samples)] for title, samples in seconds.items()}
 
 
@@ -83,9 +99,14 @@ def main():
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         medians = measure(Path(folder), arguments.calls, arguments.rounds)
-    print(f"{'page':<20}" + "".join(f"{calls:>12,}" for calls in arguments.calls) + "   ratio")
-    for title, (small, large) in medians.items():
-        print(f"{title:<20}{small * 1000:>9.0f} ms{large * 1000:>9.0f} ms{large / small:>8.2f}")
+    sizes = "".join(f"{calls:>12,}" for calls in arguments.calls) + "   ratio"
+    print(f"{'':<20}{'the page in Chromium':>32}{'its data alone':>32}\n{'':<20}{sizes}{sizes}")
+    for title, seconds in medians.items():
+        pairs = (
+            f"{small * 1e3:>9.0f} ms{large * 1e3:>9.0f} ms{large / small:>8.2f}"
+            for small, large in (seconds[:2], seconds[2:])
+        )
+        print(f"{title:<20}{''.join(pairs)}")
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from forgeway.gateway.outlet import HEARTBEAT_SECONDS
 from forgeway.jsontext import storable
+from forgeway.pool import patiently
 from forgeway.pool.checkpoints import ancestors
 from forgeway.pool.groups import load_group
 from forgeway.trainer.lesson import Lesson
@@ -112,7 +113,7 @@ class Checker:
     async def _check_weights(self):
         """Train again, undisturbed, on the same groups in the same order."""
         world = self._world
-        newest = await world.pool.versions.newest()
+        newest = await patiently(world.pool.versions.newest)  # its connections may be those of a killed Postgres
         line = [newest.version, *(one.version for one in await ancestors(world.pool.database, newest.version))]
         steps = await world.sql(
             """SELECT array_agg(g.id ORDER BY position) FROM steps s JOIN groups g USING (step)

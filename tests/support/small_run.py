@@ -15,6 +15,7 @@ from subprocess import CompletedProcess
 from unittest.mock import patch
 
 from forgeway import cli
+from forgeway.ports import free_port
 from forgeway.settings import as_environment
 from tests.support.scripted_engine import ScriptedEngine
 from tests.support.stack import Gateway, eventually
@@ -50,6 +51,15 @@ def small_run(new_settings):
             eventually(lambda: forge.status()["version"] == STEPS)
             _play(gateway, forge.open_group("held-out", size=2, domain="stock", split="eval"), [1, 1])
     return settings
+
+
+def served_again(settings, engine):
+    """A gateway of the same experiment. The first one's port may be another's by now."""
+    update = {
+        "engine": settings.engine.model_copy(update={"urls": [engine.url]}),
+        "gateway": settings.gateway.model_copy(update={"port": free_port()}),
+    }
+    return Gateway(settings.model_copy(update=update), engine).start()
 
 
 def _play(gateway, group, rewards):

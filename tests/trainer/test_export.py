@@ -10,8 +10,8 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from forgeway.pool import open_pool
-from tests.support.small_run import STEPS, complaint, output, small_run
-from tests.support.stack import Gateway, rows
+from tests.support.small_run import STEPS, complaint, output, served_again, small_run
+from tests.support.stack import rows
 from tests.support.training import add_group, random_group, run_trainer
 from tests.support.vllm import running_builtin, running_vllm
 
@@ -24,13 +24,11 @@ def run(new_settings):
 @pytest.fixture(scope="module")
 def served(run):
     """A call that the gateway sampled from the trained weights, on a real engine."""
-    with running_builtin(run.model, wait=False) as engine:
-        settings = run.model_copy(update={"engine": run.engine.model_copy(update={"urls": [engine.url]})})
-        with Gateway(settings).start() as gateway:
-            body = {"model": f"policy@{STEPS}", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 24}
-            gateway.http.post("/e/served/v1/chat/completions", json=body | {"seed": 0}).raise_for_status()
-            (call,) = gateway.calls("served")
-            gateway.sql("DELETE FROM _episodes WHERE id = 'served'")  # other tests count the run's calls
+    with running_builtin(run.model, wait=False) as engine, served_again(run, engine) as gateway:
+        body = {"model": f"policy@{STEPS}", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 24}
+        gateway.http.post("/e/served/v1/chat/completions", json=body | {"seed": 0}).raise_for_status()
+        (call,) = gateway.calls("served")
+        gateway.sql("DELETE FROM _episodes WHERE id = 'served'")  # other tests count the run's calls
     assert len(call["logprobs"]) > 4
     return call
 

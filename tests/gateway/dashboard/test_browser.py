@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 from forgeway.login import login_link, viewer_key
 from tests.support.browser import CHROMIUM, LAPTOP, PHONE, chromium, visit
 from tests.support.scripted_engine import ScriptedEngine
-from tests.support.small_run import FORMULA, SCRIPT, STEPS, small_run
+from tests.support.small_run import FORMULA, SCRIPT, STEPS, served_again, small_run
 from tests.support.stack import ADMIN_KEY, Gateway
 
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="no Chromium is on the PATH; apt-get install chromium")
@@ -20,10 +20,8 @@ expect.set_options(timeout=60_000)
 @pytest.fixture(scope="module")
 def run(new_settings):
     settings = small_run(new_settings)
-    with ScriptedEngine(model=settings.model) as engine:
-        settings = settings.model_copy(update={"engine": settings.engine.model_copy(update={"urls": [engine.url]})})
-        with Gateway(settings, engine).start() as gateway:
-            yield gateway
+    with ScriptedEngine(model=settings.model) as engine, served_again(settings, engine) as gateway:
+        yield gateway
 
 
 @pytest.fixture(scope="module")
