@@ -1,0 +1,44 @@
+"""Does the speed reward make episodes faster? Two tools give the same answer, and one of them takes longer.
+
+The outcome is the same for both, and nothing in the prompt says which is which.
+"""
+
+import asyncio
+import random
+import time
+from statistics import fmean
+
+from lab import HELD_OUT, TRAINING, arguments, asks_for, lab, shown, tool
+
+TOOL_SECONDS = {"shelf": 0.1, "depot": 4.0}
+PROMPT = [{"role": "system", "content": "Use a tool."}, *shown("shelf", "pens"), *shown("depot", "hats")]
+
+
+async def agent(client, task):
+    started = time.monotonic()
+    messages = [*PROMPT, {"role": "user", "content": task["prompt"]}]
+    tools = [tool(name) for name in TOOL_SECONDS]
+    reply = await client.chat.completions.create(model="policy", messages=messages, tools=tools, max_tokens=32)
+    calls = [call for call in reply.choices[0].message.tool_calls or () if call.function.name in TOOL_SECONDS]
+    for call in calls:
+        await asyncio.sleep(TOOL_SECONDS[call.function.name])
+    return {"reward": float(any(asks_for(call, task["item"]) for call in calls)), "seconds": time.monotonic() - started}
+
+
+def draw(words, count, rng):
+    return [{"prompt": f'Find "{item}".', "item": item} for item in rng.choices(words, k=count)]
+
+
+async def main():
+    options = arguments(__doc__, groups=24)
+    for seed in options.seeds:
+        for weight in (0.0, 1.0):
+            rng = random.Random(seed)
+            async with lab(agent, seed, f"[reward]\nspeed_weight = {weight}") as run:
+                await run.train(draw(TRAINING, options.groups, rng))
+                results = await run.evaluate(draw(HELD_OUT, options.held_out, rng), at_once=32)
+            success, seconds = (fmean(one[key] for one in results) for key in ("reward", "seconds"))
+            print(f"seed {seed}, speed_weight {weight}: held-out success {success:.0%}, {seconds:.1f} s", flush=True)
+
+
+asyncio.run(main())
