@@ -3,12 +3,12 @@
 import asyncio
 import json
 from collections.abc import Awaitable
-from contextlib import ExitStack, aclosing
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
 
-import httpx
+import aiohttp
 import typer
 
 from forgeway.commands import options
@@ -21,7 +21,7 @@ from forgeway.types import Version
 
 from ..engines import probes, weights
 from ..engines.addresses import read_addresses
-from ..engines.client import EngineClient, EngineError, open_transport
+from ..engines.client import EngineClient, EngineError, open_session
 from ..text import Codec
 from .canary import canary
 from .checks import Finding, Patient
@@ -86,8 +86,8 @@ async def examine(settings: Settings, report: Report, codec: Codec | None = None
     roles = read_addresses(settings.engine)
     if not roles:
         report.add("engine", "failed", "no engine is listed; add one to engine.urls_file")
-    async with aclosing(open_transport()) as transport:
-        patients = [one for url in roles if (one := await _admit(url, transport, settings, codec, report))]
+    async with open_session() as http:
+        patients = [one for url in roles if (one := await _admit(url, http, settings, codec, report))]
         with ExitStack() as stack:
             folder = None
             try:
@@ -127,9 +127,9 @@ async def _check_database(settings: Settings, report: Report) -> Version | None:
 
 
 async def _admit(
-    url: str, transport: httpx.AsyncBaseTransport, settings: Settings, codec: Codec, report: Report
+    url: str, http: aiohttp.ClientSession, settings: Settings, codec: Codec, report: Report
 ) -> Patient | None:
-    client = EngineClient(url, transport, settings.engine)
+    client = EngineClient(url, http, settings.engine)
     try:
         base, adapters = await probes.read_models(client, settings.model)
         label = await client.optional("/weight_info", "weight_version")

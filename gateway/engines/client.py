@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import AsyncGenerator
+from functools import cache
 from typing import Any, TypeVar
 
-import httpx
+import aiohttp
 import msgspec
-from aiohttp import ClientConnectorError, ConnectionTimeoutError
-from httpx_aiohttp import AiohttpTransport
+from aiohttp.http import HttpProcessingError
 
 from forgeway import jsontext
 from forgeway.settings import EngineSettings
@@ -30,23 +30,23 @@ class EngineError(Exception):
     @property
     def unsent(self) -> bool:
         """Whether the request never reached the engine."""
-        cause = self.__cause__
-        return cause is not None and isinstance(cause.__cause__, ClientConnectorError | ConnectionTimeoutError)
+        return isinstance(self.__cause__, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
 
 
-def open_transport() -> httpx.AsyncBaseTransport:
-    # vLLM closes idle connections after 5 s; closing them first spares a call the race.
-    return AiohttpTransport(limits=httpx.Limits(max_connections=None, keepalive_expiry=4))
+def open_session() -> aiohttp.ClientSession:
+    """aiohttp, because httpx costs more CPU than the rest of a call, and its pool slows down with many streams."""
+    return aiohttp.ClientSession(
+        # vLLM closes idle connections after 5 s; closing them first spares a call the race.
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),
+        cookie_jar=aiohttp.DummyCookieJar(),
+    )
 
 
 class EngineClient:
-    """It calls the transport directly: httpx's client would add cookies and redirects, and their cost, to each call."""
-
-    def __init__(self, url: str, transport: httpx.AsyncBaseTransport, settings: EngineSettings) -> None:
+    def __init__(self, url: str, session: aiohttp.ClientSession, settings: EngineSettings) -> None:
         self.url = url
-        self._transport = transport
-        self._completions = httpx.URL(url + COMPLETIONS)
-        self._headers = httpx.Headers({"content-type": "application/json"})
+        self._session = session
+        self._headers = {"content-type": "application/json", "accept-encoding": "identity"}
         if settings.api_key:
             self._headers["authorization"] = f"Bearer {settings.api_key.get_secret_value()}"
 
@@ -70,28 +70,27 @@ class EngineClient:
 
     async def stream(self, method: str, path: str, body: object, *, seconds: float) -> AsyncGenerator[bytes, None]:
         """Closing it early closes the connection, which is how a generation is aborted."""
-        request = httpx.Request(
-            method,
-            self._completions if path == COMPLETIONS else self.url + path,
-            headers=self._headers,
-            content=b"" if body is None else jsontext.dumps(body),
-            extensions={"timeout": {"connect": 10, "read": seconds}},
-        )
         try:
-            response = await self._transport.handle_async_request(request)
-            assert isinstance(response.stream, httpx.AsyncByteStream)
-            try:
-                if response.status_code != 200:
-                    said = _message(b"".join([part async for part in response.stream]))
-                    raise EngineError(f"answers {response.status_code} to {path} ({said})", response.status_code, said)
-                async for part in response.stream:
+            async with self._session.request(
+                method,
+                self.url + path,
+                headers=self._headers,
+                data=None if body is None else jsontext.dumps(body),
+                allow_redirects=False,
+                timeout=_timeout(seconds),
+            ) as response:
+                if response.status != 200:
+                    said = _message(await response.read())
+                    raise EngineError(f"answers {response.status} to {path} ({said})", response.status, said)
+                while part := await response.content.readany():
                     yield part
-            finally:
-                await response.stream.aclose()
-        except EngineError:
-            raise
-        except Exception as error:  # the transport passes some of aiohttp's own errors on
+        except (aiohttp.ClientError, HttpProcessingError, OSError, ValueError) as error:
             raise EngineError(f"does not answer ({_reason(error)})") from error
+
+
+@cache
+def _timeout(seconds: float) -> aiohttp.ClientTimeout:
+    return aiohttp.ClientTimeout(sock_connect=10, sock_read=seconds)
 
 
 def decode(raw: bytes, kind: type[T]) -> T:
@@ -116,7 +115,7 @@ def _message(raw: bytes) -> str:
 
 
 def _reason(error: BaseException) -> str:
-    if isinstance(error, httpx.TimeoutException | TimeoutError):
+    if isinstance(error, TimeoutError):
         return "timed out"
     while error.__cause__ is not None:
         error = error.__cause__

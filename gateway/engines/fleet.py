@@ -18,7 +18,7 @@ from forgeway.settings import Settings
 from ..conversation import Refusal
 from ..text import Codec
 from .addresses import read_addresses
-from .client import open_transport
+from .client import open_session
 from .leader import RENEW_SECONDS, Leader
 from .lease import Lease
 from .records import Claim, Status
@@ -36,8 +36,8 @@ class Fleet:
         self._settings = settings
         self._pool = pool
         self._codec = codec
-        self._transport = open_transport()
-        self._view = View(settings.engine, self._transport)
+        self._http = open_session()
+        self._view = View(settings.engine, self._http)
         self._view.list_engines(read_addresses(settings.engine))
         self._list_problem: str | None = None
 
@@ -102,7 +102,7 @@ class Fleet:
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
-            await self._transport.aclose()
+            await self._http.close()
             with suppress(Unavailable, TimeoutError):
                 async with asyncio.timeout(2), fleet_session(self._pool.database, self._pool.process_id) as session:
                     await session.leave()
@@ -143,7 +143,7 @@ class Fleet:
                     await session.lease(claim.versions, msgspec.json.encode(claim).decode())
                     leased, leased_at = essence, time.monotonic()
                 if leader is None and await session.try_to_lead():
-                    leader = Leader(self._settings, self._pool, self._codec, self._transport, view.wake.set)
+                    leader = Leader(self._settings, self._pool, self._codec, self._http, view.wake.set)
                 state = await session.read()
                 others = [msgspec.json.decode(text, type=Claim) for text in state.claims]
                 view.update(state.live, msgspec.json.decode(state.engines, type=dict[str, Status]), others)

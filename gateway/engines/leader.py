@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
 
-import httpx
+import aiohttp
 import msgspec
 from msgspec.structs import replace
 
@@ -36,13 +36,13 @@ class Leader:
         settings: Settings,
         pool: Pool,
         codec: Codec,
-        transport: httpx.AsyncBaseTransport,
+        http: aiohttp.ClientSession,
         changed: Callable[[], None],
     ) -> None:
         self._settings = settings
         self._pool = pool
         self._codec = codec
-        self._transport = transport
+        self._http = http
         self._changed = changed
         self._stewards: dict[str, Steward] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
@@ -108,7 +108,7 @@ class Leader:
                 del self._stewards[url]
                 self._tasks.pop(url).cancel()
         for url in sorted(roles.keys() - self._stewards.keys()):
-            client = EngineClient(url, self._transport, self._settings.engine)
+            client = EngineClient(url, self._http, self._settings.engine)
             self._stewards[url] = steward = Steward(client, self._settings, self._codec, self._changed)
             last = msgspec.json.decode(state.engines, type=dict[str, Status]).get(url)
             steward.inherited = last if last and last.state == "up" else None

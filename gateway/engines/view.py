@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-import httpx
+import aiohttp
 
 from forgeway.settings import EngineSettings
 
@@ -46,9 +46,9 @@ class Link:
 
 
 class View:
-    def __init__(self, settings: EngineSettings, transport: httpx.AsyncBaseTransport) -> None:
+    def __init__(self, settings: EngineSettings, http: aiohttp.ClientSession) -> None:
         self.settings = settings
-        self._transport = transport
+        self._http = http
         self.links: dict[str, Link] = {}
         self.router = Router(shared_cache=settings.shared_cache)
         self.live = 0
@@ -65,7 +65,7 @@ class View:
     def list_engines(self, roles: Mapping[str, Role]) -> None:
         for url, role in roles.items():
             if url not in self.links:
-                self.links[url] = Link(EngineClient(url, self._transport, self.settings), role)
+                self.links[url] = Link(EngineClient(url, self._http, self.settings), role)
             self.links[url].role = role
         for url, link in list(self.links.items()):
             link.listed = url in roles
