@@ -5,7 +5,7 @@ import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 from urllib.parse import urlsplit
 
 import asyncpg
@@ -84,9 +84,8 @@ class Database:
 
     async def connect(self, *, timeout: float | None = STATEMENT_SECONDS) -> "asyncpg.Connection[asyncpg.Record]":
         """A connection of the caller's own, for session locks, cursors and long statements."""
-        connection: asyncpg.Connection[asyncpg.Record]
         connection = await asyncpg.connect(self.url, command_timeout=timeout, **self._options)
-        return connection
+        return cast("asyncpg.Connection[asyncpg.Record]", connection)
 
     @asynccontextmanager
     async def transaction(self) -> AsyncIterator[Transaction]:
