@@ -23,9 +23,9 @@ def loads(raw: bytes | str) -> Any:
 
 def dumps(value: object, *, sort_keys: bool = False) -> bytes:
     try:
-        return orjson.dumps(value, option=orjson.OPT_SORT_KEYS if sort_keys else 0)
+        return orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY | (orjson.OPT_SORT_KEYS if sort_keys else 0))
     except orjson.JSONEncodeError:
-        text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), sort_keys=sort_keys)
+        text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), sort_keys=sort_keys, default=_listed)
         return text.encode("utf-8", "backslashreplace")
 
 
@@ -37,6 +37,12 @@ def storable(text: str) -> str:
 def jsonb(value: object) -> str:
     """A value as a `jsonb` parameter."""
     return dumps(_storable_value(value)).decode()
+
+
+def _listed(value: Any) -> Any:
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"{type(value).__name__} cannot be written as JSON")
+    return value.tolist()
 
 
 def _storable_value(value: object) -> object:

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import os
 import resource
 import signal
 import socket
@@ -48,6 +49,8 @@ def gateway(
     )
     start_logging("gateway")
     _allow_many_connections()
+    # One text is tokenized at a time, so a pool of threads would only spin.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     keys, grader = Keys(settings), Grader(settings.reward)
     with listen(settings.gateway.host, settings.gateway.port, setting="gateway.port") as listener:
         codec = Codec.load(
@@ -112,6 +115,7 @@ async def _serve(settings: Settings, codec: Codec, keys: Keys, grader: Grader, l
             app.state.stopping = lambda: server.should_exit
             # What was imported stays for good, so the collector need not walk it again and again.
             gc.freeze()
+            gc.set_threshold(20_000)  # at the usual 700, parsing one long history sets it off
             with _announced(settings):
                 await server.serve([listener])
 

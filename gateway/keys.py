@@ -6,6 +6,7 @@ An episode's key is derived from the admin key and the episode's id, so any gate
 import hmac
 import ipaddress
 from collections.abc import Mapping
+from functools import lru_cache
 from urllib.parse import urlsplit
 
 from forgeway.errors import ForgewayError
@@ -58,11 +59,7 @@ class Keys:
         if self._agent is not None:
             return
         host, origin = headers.get("host", "localhost"), headers.get("origin")
-        try:
-            name = urlsplit(f"//{host}").hostname or ""
-        except ValueError:
-            name = ""
-        if name != self._public_host and not _is_loopback(name):
+        if not _is_ours(host, self._public_host):
             raise Refusal(
                 403, "forbidden_host", "without agent_key, the Host must be localhost or gateway.public_url's"
             )
@@ -89,6 +86,15 @@ def _same(presented: str, key: bytes) -> bool:
 
 def _wrong(message: str) -> Refusal:
     return Refusal(401, "invalid_api_key", message)
+
+
+@lru_cache(maxsize=16)
+def _is_ours(host: str, public_name: str | None) -> bool:
+    try:
+        name = urlsplit(f"//{host}").hostname or ""
+    except ValueError:
+        return False
+    return name == public_name or _is_loopback(name)
 
 
 def _is_loopback(host: str) -> bool:

@@ -2,7 +2,7 @@
 
 import asyncio
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -28,7 +28,7 @@ _THREAD_CHARACTERS = 200_000
 
 
 class Prompt(NamedTuple):
-    ids: list[int]
+    ids: "array[int]"
     opener: list[int]
     """The end of `ids`, if they force a tool call."""
     call: NewCall
@@ -65,10 +65,9 @@ class Prompts:
         elif fork:
             call.base_id, call.base_messages = fork.detail["call"], fork.shared_messages
         ids = await self._render(placement, call, limit)
-        opener = (
-            self._codec.opener(ids[-TAIL_TOKENS:], request.forced_tool) if request.tool_choice == "required" else []
-        )
-        ids += opener
+        forced = request.tool_choice == "required"
+        opener = self._codec.opener(ids[-TAIL_TOKENS:].tolist(), request.forced_tool) if forced else []
+        ids.extend(opener)
         call.new_ids, call.opener_tokens = ids[call.base_tokens :], len(opener)
         call.new_messages = [message.to_chat() for message in request.messages[call.base_messages :]]
         return Prompt(ids, opener, call)
@@ -76,12 +75,9 @@ class Prompts:
     def remember(self, prompt: Prompt) -> "array[int]":
         """Keep a call's prompt and reply for its child, in place of its parent's, which are seldom needed again."""
         call = prompt.call
-        ids = self._tokens.pop(call.parent_id, None) if call.parent_id else None
-        if ids is None:
-            ids = array("i", prompt.ids)
-        else:
-            ids.extend(call.new_ids)
-        ids.extend(call.completion_ids)
+        if call.parent_id:
+            self._tokens.pop(call.parent_id, None)
+        ids = prompt.ids + array("i", call.completion_ids)
         if len(ids) + _ENTRY_TOKENS <= _CACHED_TOKENS:
             self._tokens[call.id] = ids
         return ids
@@ -90,12 +86,12 @@ class Prompts:
         self._tokens.clear()
         self._codec.clear_cache()
 
-    async def _render(self, placement: Placement, call: NewCall, limit: int | None) -> list[int]:
+    async def _render(self, placement: Placement, call: NewCall, limit: int | None) -> "array[int]":
         request, parent = placement.request, placement.parent
         messages = request.messages if self._keep_reasoning else await self._with_reasoning(placement)
-        base = await self._load(call.base_id) if call.base_id else []
+        base = await self._load(call.base_id) if call.base_id else array("i")
         if parent:
-            at, reply_ids = parent.call.num_messages, base[len(base) - parent.call.reply_tokens :]
+            at, reply_ids = parent.call.num_messages, base[len(base) - parent.call.reply_tokens :].tolist()
             # The template gets the reply as it was sampled, whatever the client has made of it.
             restored = [*messages[:at], _with_ids(parent.reply, messages[at]), *messages[at + 1 :]]
             extend = partial(
@@ -104,20 +100,24 @@ class Prompts:
             new = await _sized(partial(extend, restored, request.tools), messages[at:])
             if new is not None:
                 call.parent_id, call.base_tokens = parent.call.id, len(base)
-                return base + new
+                return base + array("i", new)
         ids = await _sized(partial(self._codec.encode, messages, request.tools, limit=limit), messages)
         call.base_tokens = at = _common_length(base, ids)
         if parent and at == len(base):
             call.parent_id = parent.call.id
         elif parent:
             text = self._codec.decode
-            difference = {"same": text(ids[:at][-16:]), "was": text(base[at:][:16]), "now": text(ids[at:][:16])}
+            difference = {
+                "same": text(ids[:at][-16:]),
+                "was": text(base[at:][:16].tolist()),
+                "now": text(ids[at:][:16]),
+            }
             call.fork_reason, call.fork_detail = "template", {"call": parent.call.id, "token": at, **difference}
-        return ids
+        return array("i", ids)
 
-    async def _load(self, call_id: str) -> list[int]:
+    async def _load(self, call_id: str) -> "array[int]":
         cached = self._tokens.get(call_id)
-        return await self._pool.calls.tokens(call_id) if cached is None else cached.tolist()
+        return array("i", await self._pool.calls.tokens(call_id)) if cached is None else cached
 
     async def _with_reasoning(self, placement: Placement) -> list[Message]:
         """What to drop is the template's to decide, so the reasoning that the client dropped is put back."""
@@ -145,6 +145,6 @@ async def _sized(work: Callable[[], T], messages: list[Message]) -> T:
     return work()
 
 
-def _common_length(first: list[int], second: list[int]) -> int:
+def _common_length(first: Sequence[int], second: Sequence[int]) -> int:
     differing = (at for at, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
     return next(differing, min(len(first), len(second)))

@@ -86,7 +86,7 @@ class Serving:
             await self._pool.calls.set_delivered(placement.parent.call.id, True)
         head = Head(id=call.id, model=request.model, created=int(time.time()), prompt_tokens=len(ids))
         outlet.begin(head, call.episode_id, self._fleet.live_version)
-        tail = ids[-TAIL_TOKENS - len(prompt.opener) : len(ids) - len(prompt.opener)]
+        tail = ids[-TAIL_TOKENS - len(prompt.opener) : len(ids) - len(prompt.opener)].tolist()
         tools = [] if request.tool_choice == "none" else request.tools
         parser = self._codec.parser(tail, prompt.opener, tools, request.sampling.stop)
         call.queued_seconds = time.monotonic() - started

@@ -109,7 +109,7 @@ _UPDATE_EPISODE = """
 """
 _UPSERT_EPISODE = """
     INSERT INTO _episodes AS e (id, origin, task, owner, subject, num_calls, last_call_id, started_at)
-    VALUES ($2, $30, $31, $32, $3, 1, $1, now() - make_interval(secs => $4::real))
+    VALUES ($2, $31, $32, $33, $3, 1, $1, now() - make_interval(secs => $4::real))
     ON CONFLICT (id) DO UPDATE SET num_calls = e.num_calls + 1, last_call_id = $1, active_at = now()
     RETURNING state
 """
@@ -123,8 +123,8 @@ _STORE = """
         finish_reason, delivered
     )
     SELECT $1, $2, $3, $4::real, now() - make_interval(secs => $4::real), CASE WHEN state = 'open' THEN $5 ELSE 'late' END,
-           $6, $7, $8, $9, $10, $11, $12, $11 + cardinality($20::int[]), $13, $14, $15, $16, $17, $18, $19::json, $21,
-           $20, $22, $23, $24, $25, $26, $27, $28, $29
+           $6, $7, $8, $9, $10, $11, $12, $30, $13, $14, $15, $16, $17, $18, $19::json, $21,
+           $20::text::int[], $22, $23, $24::text::int[], $25, $26, $27, $28, $29
     FROM episode RETURNING ${ticket}::int
 """
 _ADD_REWARDS = """, rewards AS (
@@ -239,14 +239,20 @@ def _values(call: NewCall) -> list[Any]:
         call.tools_digest,
         call.instructed,
         None if call.tools is None else jsontext.dumps(call.tools).decode(),
-        call.new_ids,
+        _int_array(call.new_ids),
         jsontext.dumps(call.new_messages).decode(),
         call.opener_tokens,
         jsontext.jsonb(call.sampling),
-        call.completion_ids,
+        _int_array(call.completion_ids),
         call.logprobs,
         jsontext.dumps(call.reply).decode(),
         jsontext.storable(call.overhang) or None,
         call.finish_reason,
         call.delivered,
+        call.base_tokens + len(call.new_ids),
     ]
+
+
+def _int_array(ids: Sequence[int]) -> str:
+    """As text, because asyncpg asks of every element of a list whether it is a list too."""
+    return f"{{{jsontext.dumps(list(ids))[1:-1].decode()}}}"

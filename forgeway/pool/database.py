@@ -77,7 +77,7 @@ class Database:
             },
         }
         self._engine = create_async_engine(
-            "postgresql+asyncpg://", async_creator=self.connect, pool_size=4, max_overflow=4, pool_pre_ping=False
+            "postgresql+asyncpg://", async_creator=self.connect, pool_size=8, max_overflow=0, pool_use_lifo=True
         )
         self._hot: asyncpg.Pool[asyncpg.Record] | None = None
         self._together: dict[str, Together] = {}

@@ -1,17 +1,18 @@
 """vLLM's completions, in and out. The ids are the reply; its text is read only where ids are missing."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from .client import EngineError, decode
 from .records import Served
 
 
 class Generation(msgspec.Struct, kw_only=True):
-    prompt_ids: list[int]
+    prompt_ids: Sequence[int]
     sampling: dict[str, Any]
     """Under vLLM's own names, with every value given."""
     stream: bool
@@ -67,7 +68,7 @@ class Answer(msgspec.Struct):
 def request_body(generation: Generation, served: Served) -> dict[str, Any]:
     body = generation.sampling | {
         "model": served.model,
-        "prompt": generation.prompt_ids,
+        "prompt": np.asarray(generation.prompt_ids),  # written out with no Python integer for each token
         "cache_salt": served.salt,
         "priority": (generation.position or 0) % 2**31,
         "logprobs": 0,

@@ -122,7 +122,7 @@ def test_an_enormous_ratio_is_capped(tiny_settings):
 def test_a_batch_that_cannot_be_trained_fails_before_any_update(tiny_settings, completion, logprobs, reward, reason):
     episodes = [
         Episode(id="a", reward=reward, calls=[Call(id="a", new_ids=[4], completion_ids=completion, logprobs=logprobs)]),
-        Episode(id="b", reward=0, calls=[Call(id="b", new_ids=[4], completion_ids=[6], logprobs=[-1.0])]),
+        Episode(id="b", reward=0, calls=[Call(id="b", new_ids=[4], completion_ids=[6], logprobs=logprobs)]),
     ]
     with pytest.raises(StepFailed, match=reason):
         gradient(new_learner(tiny_settings), [Group(id="group", episodes=episodes)])
