@@ -4,7 +4,7 @@ READY := .venv/.installed
 # The tests start hundreds of processes, and each would compile the source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: bench docs sample chaos demo test check test-vllm test-scaffolds test-slow test-cuda
+.PHONY: bench experiments docs sample chaos demo test check test-vllm test-scaffolds test-slow test-cuda
 
 demo: $(READY)
 	$(BIN)/forgeway demo $(ARGS)
@@ -53,6 +53,11 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.big_pool
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.dashboard
+
+experiments: $(READY)
+	$(BIN)/python examples/experiments/domains.py $(ARGS)
+	$(BIN)/python examples/experiments/speed.py $(ARGS)
+	$(BIN)/python examples/experiments/format.py $(ARGS)
 
 docs: $(READY)
 	$(BIN)/python -m scripts.settings_reference
