@@ -38,7 +38,7 @@ def draw(words, count, rng):
 async def main():
     options = arguments(__doc__, groups=30)
     for seed in options.seeds:
-        for weight in (0.0, 4.0):
+        for weight in (0.0, 1.0):
             rng = random.Random(seed)
             random.seed(seed)
             async with lab(agent, seed, f"[reward]\nspeed_weight = {weight}") as run:
