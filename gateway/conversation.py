@@ -101,6 +101,8 @@ class Sampling(Struct, frozen=True, kw_only=True):
     frequency_penalty: float | None = None
     seed: int | None = None
     stop: tuple[str, ...] = ()
+    include_stop: bool = False
+    """Whether the reply keeps the stop string that ended it."""
     json_schema: dict[str, Any] | None = None
     """A schema that the reply must follow. Such a call is served but not trained on."""
 
@@ -117,8 +119,10 @@ class Request(Struct, frozen=True, kw_only=True):
     sampling: Sampling = Sampling()
     logprobs: bool = False
     """Whether the client wants the logprob of each sampled token."""
+    top_logprobs: int = 0
+    """How many of the likeliest tokens it wants beside each."""
     template_kwargs: dict[str, Any] = field(default_factory=dict)
-    """The variables that the client expects the chat template to have."""
+    """Variables for the chat template, over those of `gateway.chat_template_kwargs`."""
     overridden: dict[str, Any] = field(default_factory=dict)
     """Fields that the gateway cannot follow but must serve, as common clients always send them. The call records them."""
     stream: bool = False
@@ -148,12 +152,15 @@ class Head(Struct, frozen=True, kw_only=True):
     model: str
     created: int
     prompt_tokens: int
+    prompt_ids: Sequence[int] = ()
 
 
 class TokenLogprob(Struct, frozen=True):
     text: str
     """What the token adds to the reply. A character of several tokens comes with the last of them."""
     logprob: float
+    top: tuple["TokenLogprob", ...] = ()
+    """The likeliest tokens at its place, best first. Each has the text that it has alone."""
 
 
 class Reply(Struct, frozen=True, kw_only=True):
@@ -164,6 +171,7 @@ class Reply(Struct, frozen=True, kw_only=True):
     finish_reason: FinishReason
     stop_sequence: str | None = None
     completion_tokens: int
+    completion_ids: Sequence[int] = ()
     cached_tokens: int = 0
     logprobs: list[TokenLogprob] | None = None
     """One for each sampled token, if the client asked for them."""

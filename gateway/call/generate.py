@@ -12,6 +12,8 @@ import logging
 import math
 import time
 from contextlib import aclosing
+from heapq import nlargest
+from operator import itemgetter
 from typing import Any
 
 from msgspec.structs import replace
@@ -66,15 +68,17 @@ class Sampler:
         tools = [] if request.tool_choice == "none" else request.tools
         if request.sampling.json_schema is not None and request.tool_choice != "required":
             tools = []  # the reply is the client's JSON, even where it looks like a call
-        parser = self._codec.parser(prompt.tail(), prompt.opener, tools, request.sampling.stop)
+        stop, include_stop = request.sampling.stop, request.sampling.include_stop
+        parser = prompt.codec.parser(prompt.tail(), prompt.opener, tools, stop, include_stop=include_stop)
         generation = Generation(
             prompt_ids=prompt.ids,
-            sampling={**values, "stop_token_ids": self._codec.stop_ids},
+            sampling={**values, "stop_token_ids": prompt.codec.stop_ids},
             stream=request.stream or self._grader.watches_tokens,
             episode_id=placement.episode_id,
             group_id=episode and episode.group_id,
             position=episode and episode.position,
             shared_tokens=prompt.base_tokens,
+            top_logprobs=request.top_logprobs,
         )
         generation.stream |= generation.has_unsent_stops
         tokens, sent_at, failure = await self._stream(generation, version, parser, writer)
@@ -91,6 +95,9 @@ class Sampler:
         finish_reason = tokens.finish_reason or "abort"
         if finish_reason != "abort":
             await writer.deltas(deltas)
+        token_logprobs = None
+        if request.logprobs:  # With 20 alternatives for each token, a long reply would stall the other calls.
+            token_logprobs = await asyncio.to_thread(self._token_logprobs, tokens, request.top_logprobs)
         return Completion(
             call_id=call_id,
             episode_id=placement.episode_id,
@@ -105,7 +112,7 @@ class Sampler:
             sampling={**values, "asked": overridden} if overridden else values,
             excluded=excluded,
             cached_tokens=tokens.cached_tokens,
-            token_logprobs=self._token_logprobs(tokens) if request.logprobs else None,
+            token_logprobs=token_logprobs,
             sent_at=sent_at,
             failure=failure,
         )
@@ -115,8 +122,13 @@ class Sampler:
             self._reported_fields.add(name)
             log.warning("an agent sets %s, which the gateway does not follow; calls.sampling records it as asked", name)
 
-    def _token_logprobs(self, tokens: Chunk) -> list[TokenLogprob]:
-        return list(map(TokenLogprob, self._codec.token_texts(tokens.ids), tokens.logprobs))
+    def _token_logprobs(self, tokens: Chunk, top: int) -> list[TokenLogprob]:
+        texts = {id_: self._codec.decode([id_]) for id_ in set().union(*tokens.top_logprobs)}
+        likeliest = [
+            tuple(TokenLogprob(texts[id_], logprob) for id_, logprob in nlargest(top, found.items(), key=itemgetter(1)))
+            for found in tokens.top_logprobs or [{}] * len(tokens.ids)
+        ]
+        return list(map(TokenLogprob, self._codec.token_texts(tokens.ids), tokens.logprobs, likeliest))
 
     async def _stream(
         self, generation: Generation, version: int | None, parser: ReplyParser, writer: ResponseWriter
@@ -124,6 +136,7 @@ class Sampler:
         """Return all the tokens as one chunk, when an engine took the request, and the failure that cut it short."""
         ids: list[int] = []
         logprobs: list[float] = []
+        top_logprobs: list[dict[int, float]] = []
         last, sent_at, failure = Chunk([], [], None), time.monotonic(), None
         writer.version = writer.version if version is None else version
         try:
@@ -141,6 +154,7 @@ class Sampler:
                             deltas = parser.feed(last.ids)
                         ids += last.ids
                         logprobs += last.logprobs
+                        top_logprobs += last.top_logprobs[: len(last.ids)]
                         await writer.deltas(deltas)
                         if last.finish_reason and not ended_by_engine:
                             break
@@ -157,7 +171,7 @@ class Sampler:
             failure = refusal
         finally:
             writer.on_disconnect = None
-        return replace(last, ids=ids, logprobs=logprobs), sent_at, failure
+        return replace(last, ids=ids, logprobs=logprobs, top_logprobs=top_logprobs), sent_at, failure
 
 
 def _feed_until_stop(parser: ReplyParser, chunk: Chunk) -> tuple[Chunk, list[Delta]]:

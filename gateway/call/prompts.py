@@ -45,6 +45,8 @@ class Prompt(Struct, frozen=True):
     parent_id: str | None
     """The base, if the prompt starts with all of its prompt and reply."""
     fork: Fork | None
+    codec: Codec
+    """The one that rendered the prompt, and so has to read the reply."""
 
     def tail(self) -> list[int]:
         """The tokens just before the opener, from which the parser learns how the reply starts."""
@@ -79,7 +81,7 @@ class Prompts:
         if not forced and request.sampling.json_schema is not None:
             opener = self._codec.answer_opener(ids[-TAIL_TOKENS:].tolist())
         ids.extend(opener)
-        return Prompt(ids, opener, base_id, base_tokens, base_messages, parent_id, fork)
+        return Prompt(ids, opener, base_id, base_tokens, base_messages, parent_id, fork, self._codec)
 
     def remember(self, prompt: Prompt, call_id: str, completion_ids: list[int]) -> "array[int]":
         """Cache a call's prompt and reply for its child. They replace its parent's, which are seldom needed again."""

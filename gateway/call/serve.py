@@ -124,7 +124,8 @@ class CallServer:
             raise too_long(tokens, limit)
         if parent and not parent.call.delivered:  # The client has sent that reply back, so it did arrive.
             await self._pool.calls.set_delivered(parent.call.id, True)
-        head = Head(id=call_id, model=placement.history.request.model, created=int(time.time()), prompt_tokens=tokens)
+        model = placement.history.request.model
+        head = Head(id=call_id, model=model, created=int(time.time()), prompt_tokens=tokens, prompt_ids=prompt.ids)
         writer.begin(head, placement.episode_id, self._fleet.live_version)
         return head
 
@@ -155,6 +156,7 @@ class CallServer:
             finish_reason="length" if call.finish_reason == "length" else ending,
             stop_sequence=completion.parser.stop_sequence,
             completion_tokens=len(completion.ids),
+            completion_ids=completion.ids,
             cached_tokens=completion.cached_tokens,
             logprobs=completion.token_logprobs,
         )

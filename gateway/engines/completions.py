@@ -30,6 +30,8 @@ class Generation(msgspec.Struct, kw_only=True):
     """The group's place in the window. Lower goes first."""
     shared_tokens: int
     """How much of the prompt an earlier call of the episode already had."""
+    top_logprobs: int = 0
+    """How many of the likeliest tokens to report at each position."""
 
     @property
     def has_unsent_stops(self) -> bool:
@@ -46,10 +48,13 @@ class Chunk(msgspec.Struct):
     cached_tokens: int = 0
     suspect: bool = False
     """The ids, logprobs and usage disagreed, or the logprobs are not those of the sampled distribution."""
+    top_logprobs: list[dict[int, float]] = []
+    """For each id, the logprobs of the likeliest ids and of itself. Empty unless they were asked for."""
 
 
 class _Logprobs(msgspec.Struct):
     token_logprobs: list[float | None] | None = None
+    top_logprobs: msgspec.Raw = msgspec.Raw(b"null")  # seldom wanted, so it is not decoded with the rest
 
 
 class _Choice(msgspec.Struct):
@@ -84,10 +89,12 @@ def request_body(generation: Generation, served: ServedVersion) -> dict[str, Any
         "prompt": np.asarray(generation.prompt_ids),  # serialised without a Python int for each token
         "cache_salt": served.salt,
         "priority": (generation.position or 0) % 2**31,
-        "logprobs": 0,
+        "logprobs": generation.top_logprobs,
         "return_token_ids": True,
         "stream": generation.stream,
     }
+    if generation.top_logprobs:
+        body["return_tokens_as_token_ids"] = True  # keyed by their text, two tokens could hide each other
     if "stop" in body:
         body["stop"] = generation.sampling["stop"][:ENGINE_STOP_STRINGS]
     if generation.stream:
@@ -98,13 +105,18 @@ def request_body(generation: Generation, served: ServedVersion) -> dict[str, Any
 class ChunkReader:
     """Turns one reply's bytes into chunks. The last token is held back until `end`, because the usage follows it."""
 
-    def __init__(self, prompt_tokens: int, encode: Callable[[str], list[int]], *, suspect: bool = False) -> None:
+    def __init__(
+        self, prompt_tokens: int, encode: Callable[[str], list[int]], *, suspect: bool = False, top: bool = False
+    ) -> None:
+        """`top` says whether the request asked for `top_logprobs`."""
         self._prompt_tokens = prompt_tokens
         self._encode = encode
         self._suspect = suspect
         self._unread: list[bytes] = []
         self._ids: list[int] = []
         self._logprobs: list[float] = []
+        self._wants_top = top
+        self._top: list[dict[int, float]] = []
         self._finish_reason: str | None = None
         self._cached = 0
         self.tokens = 0
@@ -121,8 +133,8 @@ class ChunkReader:
                 self.read(line[5:])
         if not self._ids or self._finish_reason:
             return None
-        chunk = Chunk(self._ids, self._logprobs, finish_reason=None, suspect=self._suspect)
-        self._ids, self._logprobs = [], []
+        chunk = Chunk(self._ids, self._logprobs, finish_reason=None, suspect=self._suspect, top_logprobs=self._top)
+        self._ids, self._logprobs, self._top = [], [], []
         return chunk
 
     def read(self, raw: bytes) -> None:
@@ -142,7 +154,7 @@ class ChunkReader:
     def end(self) -> Chunk:
         if self._finish_reason is None:
             raise BadResponse("ended a reply early", 502)
-        return Chunk(self._ids, self._logprobs, self._finish_reason, self._cached, self._suspect)
+        return Chunk(self._ids, self._logprobs, self._finish_reason, self._cached, self._suspect, self._top)
 
     def _add(self, choice: _Choice) -> None:
         if choice.finish_reason == "abort":
@@ -155,8 +167,21 @@ class ChunkReader:
             ids, self._suspect = self._encode(choice.text), True
         if len(logprobs) != len(ids):
             logprobs, self._suspect = [None] * len(ids), True
+        if self._wants_top and ids:
+            self._top += _top_logprobs(choice.logprobs or _Logprobs(), len(ids))
         self._ids += ids
         self._logprobs += [math.nan if logprob is None else logprob for logprob in logprobs]
         self.tokens += len(ids)
         if choice.finish_reason:
             self._finish_reason = "stop" if choice.finish_reason == "stop" else "length"
+
+
+def _top_logprobs(logprobs: _Logprobs, tokens: int) -> list[dict[int, float]]:
+    try:
+        found = msgspec.json.decode(logprobs.top_logprobs, type=list[dict[str, float]])
+        by_id = [{int(name.removeprefix("token_id:")): value for name, value in top.items()} for top in found]
+    except (msgspec.DecodeError, ValueError):
+        by_id = []
+    if len(by_id) != tokens:
+        raise BadResponse("does not return top_logprobs by token id for each token", 502)
+    return by_id

@@ -117,7 +117,7 @@ class Dispatch:
         # Raw logprobs are those of the sampled distribution only at a temperature of 1.
         kind = engine.status.logprobs
         wrong_logprobs = kind == "logits" or (kind == "raw" and body.get("temperature", 1) != 1)
-        reader = ChunkReader(prompt_tokens, self._encode, suspect=wrong_logprobs)
+        reader = ChunkReader(prompt_tokens, self._encode, suspect=wrong_logprobs, top=generation.top_logprobs > 0)
         with self._counted(route, engine, prompt_tokens):
             if prefillers and route.uncached_tokens >= self._view.settings.prefill_min_tokens:
                 body |= await self._prefill(generation, prefillers)

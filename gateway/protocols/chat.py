@@ -87,12 +87,14 @@ class _Body(reading.Body, kw_only=True):
     functions: Any = None
     parallel_tool_calls: bool | None = None
     logprobs: bool | None = None
+    top_logprobs: reading.TopLogprobs | None = None
+    return_token_ids: bool | None = None
     web_search_options: Any = None
 
 
 def read(raw: dict[str, Any], images: Images = "refuse") -> "ChatExchange":
     body = reading.parse(raw, _Body)
-    flags.refuse_unsupported(raw)
+    flags.refuse_unsupported(raw, followed=("top_logprobs", "return_token_ids"))
     if body.n and body.n > 1:
         raise reading.unsupported("n", "more than one choice (n > 1)", "Send one request for each sample")
     if set(body.modalities or ()) - {"text"}:
@@ -120,14 +122,16 @@ def read(raw: dict[str, Any], images: Images = "refuse") -> "ChatExchange":
         forced_tool=forced,
         sampling=body.sampling(body.max_completion_tokens or body.max_tokens, stop, schema),
         parallel_calls=body.parallel_tool_calls is not False,
-        logprobs=bool(body.logprobs),
+        logprobs=bool(body.logprobs or body.top_logprobs),
+        top_logprobs=body.top_logprobs or 0,
         template_kwargs=body.chat_template_kwargs or {},
         overridden=flags.overridden(raw, {"tools.strict": strict, "messages.name": named}),
         stream=bool(body.stream),
         subject=reading.identifier(body.safety_identifier or body.user or "", "user") or None,
         dropped_tools=dropped,
     )
-    return ChatExchange(request, include_usage=bool(body.stream_options and body.stream_options.include_usage))
+    include_usage = bool(body.stream_options and body.stream_options.include_usage)
+    return ChatExchange(request, include_usage=include_usage, include_ids=bool(body.return_token_ids))
 
 
 def _message(message: _Message, index: int, images: Images) -> Message:
@@ -178,9 +182,10 @@ def _tool_choice(choice: Mode | _ToolChoice | None, tools: dict[str, Tool]) -> t
 
 
 class ChatExchange:
-    def __init__(self, request: Request, *, include_usage: bool) -> None:
+    def __init__(self, request: Request, *, include_usage: bool, include_ids: bool = False) -> None:
         self.request = request
         self._include_usage = include_usage
+        self._include_ids = include_ids
         self._envelope: dict[str, Any] = {}
 
     def body(self, reply: Reply) -> dict[str, Any]:
@@ -189,11 +194,16 @@ class ChatExchange:
         if reply.message.reasoning:
             message |= _reasoning(reply.message.reasoning)
         choice = {"index": 0, "message": message, "logprobs": _logprobs(reply), "finish_reason": reply.finish_reason}
-        return {**_envelope(reply.head, "chat.completion"), "choices": [choice], "usage": _usage(reply)}
+        body = {**_envelope(reply.head, "chat.completion"), "choices": [choice], "usage": _usage(reply)}
+        if self._include_ids:
+            choice["token_ids"], body["prompt_token_ids"] = list(reply.completion_ids), list(reply.head.prompt_ids)
+        return body
 
     def open(self, head: Head) -> bytes:
         self._envelope = _envelope(head, "chat.completion.chunk")
-        return self._chunk({"role": "assistant", "content": ""})
+        choice = {"index": 0, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}
+        ids = {"prompt_token_ids": list(head.prompt_ids)} if self._include_ids else {}
+        return sse.data({**self._envelope, "choices": [choice], **ids})
 
     def delta(self, delta: Delta) -> bytes:
         return self._chunk({"content": delta.text} if delta.kind == "text" else _reasoning(delta.text))
@@ -206,6 +216,8 @@ class ChatExchange:
         events = [self._chunk({"tool_calls": [{"index": index, **call}]}) for index, call in enumerate(calls)]
         if reply.logprobs is not None:
             events.append(self._chunk({}, logprobs=_logprobs(reply)))
+        if self._include_ids:
+            events.append(self._chunk({}, token_ids=list(reply.completion_ids)))
         events.append(self._chunk({}, reply.finish_reason))
         if self._include_usage:
             events.append(sse.data({**self._envelope, "choices": [], "usage": _usage(reply)}))

@@ -5,14 +5,15 @@ Such a field is refused. The exceptions are those that common clients send on th
 that were written against it send them.
 """
 
+from collections.abc import Collection
 from typing import Any
 
 from .reading import unsupported
 
 _LEAVE_OUT = "Leave it out"
-_JSON_SCHEMA = ("vLLM's own fields for structured output", "Ask for a JSON schema as the protocol does")
+_JSON_SCHEMA = ("structured output other than a JSON schema", "Ask for a JSON schema")
 _REFUSED = {
-    "top_logprobs": ("the logprobs of tokens that were not sampled", "Ask for logprobs alone"),
+    "top_logprobs": ("logprobs in this protocol", "Use chat completions"),
     "prompt_logprobs": ("the logprobs of the prompt", _LEAVE_OUT),
     "bad_words": ("a ban on words", _LEAVE_OUT),
     "allowed_token_ids": ("a list of allowed tokens", _LEAVE_OUT),
@@ -20,15 +21,14 @@ _REFUSED = {
     "ignore_eos": ("sampling past the end of a turn", _LEAVE_OUT),
     "use_beam_search": ("beam search", _LEAVE_OUT),
     "stop_token_ids": ("stop tokens of the client's", "Use stop strings"),
-    "include_stop_str_in_output": ("a reply that includes its stop string", "Append the string in the client"),
     "echo": ("a reply that repeats the prompt", _LEAVE_OUT),
-    "return_token_ids": ("token ids in a reply", "Read them from the calls view"),
+    "return_token_ids": ("token ids in this protocol", "Use chat completions, or read them from the calls view"),
     "truncate_prompt_tokens": ("a truncated prompt", "Shorten the history in the client"),
     "chat_template": ("a chat template of the client's", "Put it in the model's folder"),
     "moderation": ("moderation", _LEAVE_OUT),
     "container": ("hosted containers", _LEAVE_OUT),
-    **dict.fromkeys(("structured_outputs", "guided_json", "guided_regex", "guided_choice"), _JSON_SCHEMA),
-    "guided_grammar": _JSON_SCHEMA,
+    **dict.fromkeys(("guided_regex", "guided_choice", "guided_grammar"), _JSON_SCHEMA),
+    **{f"structured_outputs.{kind}": _JSON_SCHEMA for kind in ("regex", "choice", "grammar", "structural_tag")},
 }
 _OVERRIDDEN: dict[str, Any] = {
     "reasoning_effort": None,
@@ -44,28 +44,36 @@ _OVERRIDDEN: dict[str, Any] = {
     "logit_bias": {},
     "min_p": 0,
     "repetition_penalty": 1,
+    "structured_outputs.whitespace_pattern": None,
+    "structured_outputs.disable_any_whitespace": False,
+    "structured_outputs.disable_additional_properties": False,
 }
 """By path, with the value that asks for what the gateway does anyway."""
 _VALUE_CHARACTERS = 64
 
 
-def refuse_unsupported(body: dict[str, Any]) -> None:
-    for name, (what, fix) in _REFUSED.items():
-        if body.get(name):
-            raise unsupported(name, what, fix)
+def refuse_unsupported(body: dict[str, Any], followed: Collection[str] = ()) -> None:
+    """`followed` names the fields that this protocol's reader follows, though others do not."""
+    for path, (what, fix) in _REFUSED.items():
+        if _value_at(path, body) and path not in followed:
+            raise unsupported(path, what, fix)
 
 
 def overridden(body: dict[str, Any], nested: dict[str, bool]) -> dict[str, Any]:
     """The overridden fields of a request, by path. `nested` says which ones the reader found inside its lists."""
     found: dict[str, Any] = {path: True for path, present in nested.items() if present}
     for path, neutral in _OVERRIDDEN.items():
-        name, _, inner = path.partition(".")
-        value = body.get(name)
-        if inner:
-            value = value.get(inner) if isinstance(value, dict) else None
-        if value not in (None, neutral):
+        if (value := _value_at(path, body)) not in (None, neutral):
             found[path] = _recorded(value)
     return found
+
+
+def _value_at(path: str, body: dict[str, Any]) -> Any:
+    name, _, inner = path.partition(".")
+    value = body.get(name)
+    if inner:
+        return value.get(inner) if isinstance(value, dict) else None
+    return value
 
 
 def _recorded(value: Any) -> Any:

@@ -10,12 +10,9 @@ _UNKNOWN = -9999.0
 
 
 def entries(tokens: list[TokenLogprob]) -> list[dict[str, Any]]:
-    return [
-        {
-            "token": token.text,
-            "bytes": list(token.text.encode()),
-            "logprob": token.logprob if math.isfinite(token.logprob) else _UNKNOWN,
-            "top_logprobs": [],
-        }
-        for token in tokens
-    ]
+    return [_entry(token) | {"top_logprobs": list(map(_entry, token.top))} for token in tokens]
+
+
+def _entry(token: TokenLogprob) -> dict[str, Any]:
+    logprob = token.logprob if math.isfinite(token.logprob) else _UNKNOWN
+    return {"token": token.text, "bytes": list(token.text.encode()), "logprob": logprob}

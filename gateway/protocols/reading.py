@@ -27,6 +27,7 @@ Subject = Annotated[str, Meta(max_length=limits.SUBJECT_CHARACTERS)]
 Stop = Annotated[str, Meta(max_length=limits.STOP_CHARACTERS)]
 Stops = Annotated[list[Stop], Meta(max_length=limits.STOP_STRINGS)]
 TokenCount = Annotated[int, Meta(ge=1, le=2**63 - 1)]
+TopLogprobs = Annotated[int, Meta(ge=0, le=20)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Schema = dict[str, Any]
 Images = Literal["refuse", "placeholder"]
@@ -64,6 +65,9 @@ class Body(Struct, kw_only=True):
     frequency_penalty: Penalty | None = None
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    include_stop_str_in_output: bool | None = None
+    guided_json: Schema | str | None = None
+    structured_outputs: dict[str, Any] | None = None
 
     def sampling(self, max_tokens: int | None, stop: Iterable[str], json_schema: Schema | None) -> Sampling:
         top_k = self.top_k
@@ -80,8 +84,27 @@ class Body(Struct, kw_only=True):
             frequency_penalty=self.frequency_penalty,
             seed=self.seed,
             stop=tuple(filter(None, stop)),
-            json_schema=json_schema,
+            include_stop=bool(self.include_stop_str_in_output),
+            json_schema=self._one_schema(json_schema),
         )
+
+    def _one_schema(self, protocols_own: Schema | None) -> Schema | None:
+        """vLLM has fields of its own for the JSON schema of the reply, which may hold it as text."""
+        outputs = self.structured_outputs or {}
+        given = {"guided_json": self.guided_json, "structured_outputs.json": outputs.get("json")}
+        if outputs.get("json_object"):
+            given["structured_outputs.json_object"] = {"type": "object"}
+        found = protocols_own
+        for param, value in given.items():
+            if not value:
+                continue
+            schema = arguments_object(value) if isinstance(value, str) else value
+            if not isinstance(schema, dict):
+                raise invalid(param, "expected a JSON schema")
+            if found not in (None, schema):
+                raise invalid(param, "the request already asks for another JSON schema; give only one")
+            found = schema
+        return found
 
 
 def parse(body: object, shape: type[T]) -> T:

@@ -157,12 +157,25 @@ class Codec:
         return self._vocabulary.encode(self._vocabulary.mark(text))
 
     def parser(
-        self, prompt_tail: Sequence[int], opener: Sequence[int], tools: Sequence[Tool], stop: Sequence[str]
+        self,
+        prompt_tail: Sequence[int],
+        opener: Sequence[int],
+        tools: Sequence[Tool],
+        stop: Sequence[str],
+        *,
+        include_stop: bool = False,
     ) -> ReplyParser:
         """A parser for one reply. `prompt_tail` is the last 32 ids before the opener. With no tools, a call is text."""
         start = self._turns.reply_start(self.decode(prompt_tail))
         return ReplyParser(
-            self._vocabulary, self._grammar, start=start, stop_ids=self.stop_ids, opener=opener, tools=tools, stop=stop
+            self._vocabulary,
+            self._grammar,
+            start=start,
+            stop_ids=self.stop_ids,
+            opener=opener,
+            tools=tools,
+            stop=stop,
+            include_stop=include_stop,
         )
 
     def decode(self, ids: Sequence[int]) -> str:

@@ -68,7 +68,8 @@ class _Channel:
 class _StopStrings:
     """Cuts a stream at the stop string that is complete first, as an engine that samples token by token does."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stops: Sequence[str], *, include: bool) -> None:
+        self._include = include
         self._stops = [stop for stop in stops if stop]
         self._held = ""
         self.found: str | None = None
@@ -85,7 +86,8 @@ class _StopStrings:
         plain = text.replace(MARKER, "")
         matches = [(start + len(stop), start, stop) for stop in self._stops if (start := plain.find(stop)) >= 0]
         if matches:
-            _, cut, self.found = min(matches)
+            end, start, self.found = min(matches)
+            cut = end if self._include else start
             self.overhang = plain[cut:]
         elif final:
             cut = len(plain)
@@ -120,6 +122,7 @@ class ReplyParser:
         opener: Sequence[int],
         tools: Sequence[Tool],
         stop: Sequence[str],
+        include_stop: bool,
     ) -> None:
         self.malformed_calls = 0
         """Tool-call blocks that depart from the format, whether or not a call could be recovered from them."""
@@ -128,7 +131,7 @@ class ReplyParser:
         self._vocabulary = vocabulary
         self._stop_ids = stop_ids
         self._decoder = vocabulary.decoder()
-        self._stops = _StopStrings(stop)
+        self._stops = _StopStrings(stop, include=include_stop)
         self._splitter = grammar.splitter(start.parser_prefix, tools)
         self._reasoning = _Channel("reasoning", after_marker=True)
         self._text = _Channel("text", after_marker=start.after_marker)

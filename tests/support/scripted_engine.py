@@ -273,6 +273,8 @@ class ScriptedEngine:
                 choice = _choice(ids[at : at + 1], logprobs[at : at + 1], finish_reason if last else None)
                 choice["text"] = "" if token is None else self.tokenizer.decode([token])
                 choice["prompt_token_ids"] = None if at else prompt
+                if body.get("logprobs"):
+                    choice["logprobs"]["top_logprobs"] = self._top_logprobs(body, choice["token_ids"])
                 await response.write(_event({"choices": [choice]}))
             if (body.get("stream_options") or {}).get("include_usage"):
                 await response.write(_event({"choices": [], "usage": usage}))
@@ -285,9 +287,7 @@ class ScriptedEngine:
             return web.Response()
         choice = _choice(ids, logprobs, finish_reason) | {"text": text, "prompt_token_ids": prompt}
         if body.get("logprobs"):
-            margin = 1 if "raw_logprobs" in self.faults else 1 / body["temperature"]
-            best = -math.log1p(math.exp(-margin))
-            choice["logprobs"]["top_logprobs"] = [{"token_id:1": best, "token_id:2": best - margin} for _ in ids]
+            choice["logprobs"]["top_logprobs"] = self._top_logprobs(body, ids)
         if body.get("prompt_logprobs") is not None:
             scores = await asyncio.to_thread(self._score, prompt, weights)
             pairs = zip(prompt[1:], scores, strict=True)
@@ -295,6 +295,11 @@ class ScriptedEngine:
         handover = (body.get("kv_transfer_params") or {}).get("do_remote_decode")
         transfer = {"do_remote_prefill": True, "remote_port": self.port} if handover else None
         return _json({"choices": [choice], "usage": usage, "kv_transfer_params": transfer})
+
+    def _top_logprobs(self, body, ids):
+        margin = 1 if "raw_logprobs" in self.faults else 1 / body["temperature"]
+        best = -math.log1p(math.exp(-margin))
+        return [{"token_id:2": best - margin, "token_id:1": best} for _ in ids]
 
     def _sample(self, body, reply):
         wanted = [*self.encode(reply.text), self.eos] if reply.ids is None else reply.ids

@@ -75,11 +75,12 @@ class _Body(reading.Body, kw_only=True):
     safety_identifier: reading.Subject | None = None
     parallel_tool_calls: bool | None = None
     include: list[str] | None = None
+    top_logprobs: reading.TopLogprobs | None = None
 
 
 def read(raw: dict[str, Any], images: Images = "refuse") -> ResponsesExchange:
     body = reading.parse(raw, _Body)
-    flags.refuse_unsupported(raw)
+    flags.refuse_unsupported(raw, followed=("top_logprobs",))
     for name, (what, fix) in _SERVER_STATE.items():
         if raw.get(name):
             raise reading.unsupported(name, what, fix)
@@ -100,7 +101,8 @@ def read(raw: dict[str, Any], images: Images = "refuse") -> ResponsesExchange:
         forced_tool=forced,
         sampling=body.sampling(body.max_output_tokens, (), schema),
         parallel_calls=body.parallel_tool_calls is not False,
-        logprobs="message.output_text.logprobs" in (body.include or ()),
+        logprobs="message.output_text.logprobs" in (body.include or ()) or bool(body.top_logprobs),
+        top_logprobs=body.top_logprobs or 0,
         template_kwargs=body.chat_template_kwargs or {},
         overridden=flags.overridden(raw, {"tools.strict": toolbox.any_strict}),
         references=tuple(references),

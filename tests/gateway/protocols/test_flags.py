@@ -62,15 +62,15 @@ def test_a_reply_that_keeps_to_one_call_stays_in_the_chain(gateway, sdks, episod
     assert [call["parent_id"] for call in gateway.calls(episode)] == [None, seen.id]
 
 
-def chat_logprobs(client, stream):
-    answer = client.chat.completions.create(model="policy", messages=HELLO, logprobs=True, stream=stream)
+def chat_logprobs(client, stream, **fields):
+    answer = client.chat.completions.create(model="policy", messages=HELLO, logprobs=True, stream=stream, **fields)
     choices = [chunk.choices[0] for chunk in answer] if stream else answer.choices
     return [entry for choice in choices if choice.logprobs for entry in choice.logprobs.content]
 
 
-def responses_logprobs(client, stream):
+def responses_logprobs(client, stream, **fields):
     answer = client.responses.create(
-        model="policy", input="Hi", include=["message.output_text.logprobs"], stream=stream
+        model="policy", input="Hi", include=["message.output_text.logprobs"], stream=stream, **fields
     )
     return (list(answer)[-1].response if stream else answer).output[0].content[0].logprobs
 
@@ -83,6 +83,53 @@ def test_the_logprobs_that_a_client_gets_are_the_stored_ones(gateway, sdks, epis
     [call] = gateway.calls(episode)
     assert [entry.logprob for entry in entries] == call["logprobs"]
     assert bytes(byte for entry in entries for byte in entry.bytes).decode() == "Crabs 🦀 walk<|im_end|>"
+
+
+@pytest.mark.parametrize(("ask", "top"), [(chat_logprobs, 1), (responses_logprobs, 2)])
+@streamed_or_not
+def test_each_token_comes_with_as_many_of_the_likeliest_as_were_asked_for(gateway, sdks, episode, ask, top, stream):
+    gateway.engine.say("Crabs walk")
+    entries = ask(sdks.openai, stream, top_logprobs=top)
+    [call] = gateway.calls(episode)
+    likeliest = [("<|im_start|>", -0.313), ("<|im_end|>", -1.313)][:top]
+    assert [entry.logprob for entry in entries] == call["logprobs"]
+    assert all([(one.token, round(one.logprob, 3)) for one in entry.top_logprobs] == likeliest for entry in entries)
+    assert (gateway.engine.requests[0]["logprobs"], call["excluded"]) == (top, None)
+
+
+@streamed_or_not
+def test_the_token_ids_that_a_client_gets_are_the_stored_ones(gateway, sdks, episode, stream):
+    asked = {"model": "policy", "messages": HELLO, "stream": stream, "extra_body": {"return_token_ids": True}}
+    answer = sdks.openai.chat.completions.create(**asked)
+    chunks = list(answer) if stream else [answer]
+    [call] = gateway.calls(episode)
+    assert chunks[0].prompt_token_ids == call["prompt"]
+    assert [id_ for chunk in chunks for id_ in getattr(chunk.choices[0], "token_ids", ())] == call["completion_ids"]
+
+
+@streamed_or_not
+def test_a_reply_that_includes_its_stop_string_stays_in_the_chain(gateway, sdks, episode, stream):
+    fields = {"stop": ["</search>"], "include_stop_str_in_output": True, "stream": stream}
+    gateway.engine.say("<search>crabs</search> and more")
+    seen = sdks.chat(body_of("chat", HELLO, **fields))
+    sdks.chat(body_of("chat", [*HELLO, *seen.echo, *HELLO], **fields))
+    _, second = gateway.calls(episode)
+    assert (seen.text, second["parent_id"]) == ("<search>crabs</search>", seen.id)
+    assert gateway.engine.tokenizer.decode(second["prompt"]).count("</search>") == 1
+
+
+@every_protocol
+def test_vllms_own_fields_for_a_json_schema_are_followed(protocol):
+    schema = {"type": "array"}
+    for fields in (
+        {"guided_json": schema},
+        {"guided_json": '{"type": "array"}'},
+        {"structured_outputs": {"json": schema}},
+    ):
+        assert read(protocol, **fields).sampling.json_schema == schema
+    assert refusal(protocol, guided_json="[").param == "guided_json"
+    assert refusal(protocol, guided_json=schema, structured_outputs={"json_object": True}).status == 400
+    assert refusal(protocol, structured_outputs={"regex": "a+"}).param == "structured_outputs.regex"
 
 
 @pytest.mark.parametrize("stop", ["STOP0", "STOP63"], ids=["the engine's", "the gateway's"])
@@ -112,7 +159,7 @@ def test_tokens_that_arrive_together_with_a_stop_string_are_cut_after_it():
 @pytest.mark.parametrize(
     ("name", "value", "neutral"),
     [
-        ("top_logprobs", 2, 0),
+        ("prompt_logprobs", 2, 0),
         ("stop_token_ids", [5], []),
         ("guided_choice", ["a"], None),
         ("ignore_eos", True, False),
