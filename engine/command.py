@@ -9,6 +9,7 @@ import typer
 
 from forgeway.commands import options
 from forgeway.logs import start_logging
+from forgeway.up.imports import long_lived_imports
 from forgeway.up.ports import listen
 
 from .vllm_command import vllm_command
@@ -46,6 +47,8 @@ def engine(
             signal.signal(stop, lambda *_: sys.exit(0))
         start_logging("engine")
         log.info("loading %s", settings.model)
-        from .server import serve  # torch takes seconds to import, and printing the command must work without it
+        # torch takes seconds to import, and printing the command must work without it.
+        with long_lived_imports():
+            from .server import serve
 
         serve(settings.model, listener)

@@ -17,6 +17,7 @@ from . import __version__
 from .errors import ForgewayError
 from .spelling import nearest
 from .up.children import follow_parent, report_error
+from .up.imports import long_lived_imports
 
 
 class _Command(NamedTuple):
@@ -123,8 +124,12 @@ def _run(name: str, arguments: list[str]) -> None:
         raise ForgewayError(f"there is no command {name!r}; {advice}")
     # transformers warns when torch is absent, but the gateway's install group leaves torch out on purpose.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    # With telemetry on, the Hub's client makes a request even to load a model that is in the cache.
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     try:
-        load_command(name)(arguments, prog_name=f"forgeway {name}")
+        with long_lived_imports():
+            command = load_command(name)
+        command(arguments, prog_name=f"forgeway {name}")
     except ModuleNotFoundError as error:
         if error.name is None or error.name.startswith("forgeway"):
             raise

@@ -9,6 +9,7 @@ import typer
 
 from forgeway.commands import options
 from forgeway.errors import ForgewayError
+from forgeway.up.imports import long_lived_imports
 
 
 @options.shared(options.MODEL, *options.POOL)
@@ -25,8 +26,9 @@ def trainer(
     # Importing torch takes seconds. A signal in that time can exit at once, as there is nothing to clean up yet.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: os._exit(0))
-    from .loop import train
-    from .main import run_process
+    with long_lived_imports():
+        from .loop import train
+        from .main import run_process
 
     run_process(settings, train, status_if_stopped=0)
 
@@ -50,8 +52,9 @@ def sft(
     settings = flags.load({"train.learning_rate": learning_rate})
     if not 0 <= held_out < 1:
         raise ForgewayError("--held-out is a fraction of the tasks: at least 0 and below 1, as in 0.1")
-    from .main import run_process
-    from .sft import Recipe, fine_tune
+    with long_lived_imports():
+        from .main import run_process
+        from .sft import Recipe, fine_tune
 
     recipe = Recipe(
         min_reward=min_reward,
