@@ -1,25 +1,43 @@
 """One real Postgres for the whole run, and an experiment of its own for each test."""
 
-import os
+import gc
+import ssl
 import uuid
+from functools import cache
 
 import pytest
 from hypothesis import HealthCheck
 from hypothesis import settings as hypothesis_settings
 
 from forgeway.pool import EmbeddedPostgres, open_pool
+from forgeway.up.imports import long_lived_imports
 from tests.support.scripted_engine import ScriptedEngine
 from tests.support.stack import Gateway, make_settings, query
-
-for name in [name for name in os.environ if name.startswith(("FORGEWAY_", "OPENAI_", "ANTHROPIC_"))]:
-    del os.environ[name]
-# The models are tiny, and several processes share the cores.
-os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 hypothesis_settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 hypothesis_settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    gc.set_threshold(20_000)  # some tests import torch only as they run
+    with long_lived_imports():
+        return (yield)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _certificates_are_read_once():
+    """Each new HTTP client reads the same file of certificates, which takes longer than most tests do."""
+    create, create_once = ssl.create_default_context, cache(ssl.create_default_context)
+
+    def create_context(*arguments, **options):
+        return (create_once if options.get("cafile") else create)(*arguments, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ssl, "create_default_context", create_context)
+        yield
 
 
 @pytest.fixture(scope="session")

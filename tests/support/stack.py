@@ -5,7 +5,7 @@ import json
 import os
 import signal
 import subprocess
-import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,6 +17,7 @@ from forgeway import Client
 from forgeway.home import local_url
 from forgeway.settings import as_environment, load_settings
 from forgeway.up.ports import free_port
+from tests.support.forked import command_line, start_command
 
 ADMIN_KEY = "test-admin-key"
 
@@ -53,18 +54,25 @@ def eventually(condition, seconds=120):
     return value
 
 
-def command_line(*arguments):
-    return [sys.executable, "-P", "-m", "forgeway", *map(str, arguments)]
-
-
 def environment_of(settings=None, **variables):
     return {**os.environ, **(as_environment(settings) if settings else {}), **variables}
 
 
 def run_command(*arguments, settings=None, cwd=None, input=None, timeout=300, **variables):
     """Run `forgeway ...` to its end."""
-    options = {"env": environment_of(settings, **variables), "cwd": cwd, "input": input, "timeout": timeout}
-    return subprocess.run(command_line(*arguments), capture_output=True, text=True, check=False, **options)
+    options = {"env": environment_of(settings, **variables), "cwd": cwd}
+    if input is not None:
+        line = command_line(*arguments)
+        return subprocess.run(line, input=input, timeout=timeout, capture_output=True, text=True, **options)
+    with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
+        process = start_command(arguments, stdout=stdout, stderr=stderr, **options)
+        try:
+            status = process.wait(timeout)
+        finally:
+            process.kill()
+        stdout.seek(0)
+        stderr.seek(0)
+        return subprocess.CompletedProcess(process.args, status, stdout.read(), stderr.read())
 
 
 class Process:
@@ -84,8 +92,11 @@ class Process:
 
     def start(self):
         with self._log.open("a") as log:
-            variables = environment_of(self.settings, **self._variables)
-            self.process = subprocess.Popen(command_line(*self._arguments), env=variables, stdout=log, stderr=log)
+            options = {"env": environment_of(self.settings, **self._variables), "stdout": log, "stderr": log}
+            if self.process is None:
+                self.process = start_command(self._arguments, **options)
+            else:  # forks share the seed of Python's hashes, and a restart must not depend on that
+                self.process = subprocess.Popen(command_line(*self._arguments), **options)
         return self
 
     def stop(self, number=signal.SIGTERM):

@@ -23,6 +23,7 @@ from forgeway.trainer.optimizer import read_weights
 from forgeway.trainer.rank_calls import AllRanks
 from forgeway.trainer.ranks import Ranks
 from forgeway.types import Call, Episode, Group
+from tests.support.forked import start_command
 from tests.support.tiny_models import tiny_model
 
 CPU = Ranks(torch.device("cpu"))
@@ -148,14 +149,14 @@ async def run_trainer(settings, job=train, **overrides):
 
 @contextmanager
 def trainer_process(settings, *command, **overrides):
-    """`python COMMAND`. `process.output()` is what it has printed."""
+    """`python COMMAND`, or else `forgeway trainer`. `process.output()` is what it has printed."""
     with tempfile.NamedTemporaryFile() as log:
-        process = subprocess.Popen(
-            [sys.executable, *(command or ("-m", "forgeway", "trainer"))],
-            env=os.environ | as_environment(with_train(settings, **overrides)) | {"OMP_NUM_THREADS": "1"},
-            stdout=log,
-            stderr=subprocess.STDOUT,
-        )
+        environment = os.environ | as_environment(with_train(settings, **overrides)) | {"OMP_NUM_THREADS": "1"}
+        options = {"env": environment, "stdout": log, "stderr": log}
+        if command:
+            process = subprocess.Popen([sys.executable, *command], **options)
+        else:
+            process = start_command(["trainer"], **options)
         process.output = Path(log.name).read_text
         try:
             yield process
