@@ -3,13 +3,16 @@
 Invariants:
 - A generated key is written once, whole, and only its owner can read it. Processes that start together get the same key.
 - The dashboard's login link never holds the admin key.
+- A gateway's address counts only while that gateway holds a lock on its file. So a copy of a home names no gateway.
 """
 
+import fcntl
 import hmac
 import os
 import secrets
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from .errors import ForgewayError
@@ -71,15 +74,48 @@ def local_url(settings: Settings) -> str:
     return f"http://{host}:{settings.gateway.port}"
 
 
-def url_file(settings: Settings) -> Path:
-    """A running gateway writes its address here, so that clients find it even if its port was given as a flag."""
-    return settings.home / f"{settings.experiment}.url"
+@contextmanager
+def publishing_url(settings: Settings) -> Iterator[None]:
+    """Keeps a running gateway's address in the home, so that clients find it even if its port was given as a flag."""
+    url, path = local_url(settings), _url_file(settings)
+    with ExitStack() as cleanup:
+        # With both keys and the database given, the home need not exist or be writable.
+        with suppress(OSError):
+            fcntl.flock(cleanup.enter_context(path.open("a")), fcntl.LOCK_SH)
+            path.write_text(url)
+        try:
+            yield
+        finally:
+            cleanup.close()
+            with suppress(OSError):
+                if not _is_locked(path):  # another worker may still be serving
+                    path.unlink()
 
 
 def gateway_url(settings: Settings) -> str:
     if url := os.environ.get("FORGEWAY_URL"):
         return url.rstrip("/")
-    try:
-        return url_file(settings).read_text().strip() or local_url(settings)
-    except OSError:
-        return local_url(settings)
+    path = _url_file(settings)
+    with suppress(OSError):
+        if _is_locked(path) and (url := path.read_text().strip()):
+            return url
+    return local_url(settings)
+
+
+def lacks_own_gateway(settings: Settings) -> bool:
+    """Whether the home has a database of its own and no running gateway, so that any gateway serves other data."""
+    has_database = not settings.database_url and (settings.home / "postgres").is_dir()
+    return has_database and not any(map(_is_locked, settings.home.glob("*.url")))
+
+
+def _url_file(settings: Settings) -> Path:
+    return settings.home / f"{settings.experiment}.url"
+
+
+def _is_locked(path: Path) -> bool:
+    with suppress(FileNotFoundError), path.open() as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False

@@ -14,7 +14,7 @@ import uvicorn
 import uvloop
 
 from forgeway.commands import options
-from forgeway.home import local_url, url_file
+from forgeway.home import local_url, publishing_url
 from forgeway.logs import start_logging
 from forgeway.pool import open_pool
 from forgeway.settings import Settings
@@ -109,21 +109,6 @@ async def _serve(settings: Settings, codec: Codec, keys: Keys, grader: Grader, l
             # Imported objects live as long as the process, so the garbage collector can skip them.
             gc.freeze()
             gc.set_threshold(20_000)  # at the default of 700, parsing one long history triggers a collection
-            with _publishing_url(settings):
+            log.info("serving %s at %s/v1", settings.model, local_url(settings))
+            with publishing_url(settings):
                 await server.serve([listener])
-
-
-@contextmanager
-def _publishing_url(settings: Settings) -> Iterator[None]:
-    """Keeps the gateway's address in the home folder, where local clients look for it."""
-    url, path = local_url(settings), url_file(settings)
-    log.info("serving %s at %s/v1", settings.model, url)
-    # With both keys and the database given, the home need not exist or be writable.
-    with suppress(OSError):
-        path.write_text(url)
-    try:
-        yield
-    finally:
-        with suppress(OSError):
-            if path.read_text() == url:
-                path.unlink()

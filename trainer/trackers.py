@@ -94,7 +94,7 @@ async def tracking(pool: Pool) -> AsyncIterator[Trackers]:
             folder = track.tensorboard_dir.expanduser() / settings.experiment
             writers += await _open("tensorboard_dir", "tensorboard", lambda: _TensorBoard(folder))
         if track.wandb_project:
-            token = await pool.experiment.token()
+            token = await pool.experiment.first_token()
             writers += await _open("wandb_project", "wandb", lambda: _Wandb(settings, token))
         trackers = Trackers(pool, writers)
         yield trackers

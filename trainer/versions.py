@@ -2,6 +2,7 @@
 
 A folder is complete and on disk before the pool commits its version, and is deleted only after the pool has cleared its
 path. So a crash can leave a folder without a version, which the next start removes, but never the reverse.
+A folder that another home may own is never deleted.
 """
 
 import asyncio
@@ -107,9 +108,13 @@ class VersionStore:
     async def prune(self) -> None:
         """Delete the folders of old versions, as `train.keep_versions` and `train.keep_every` allow."""
         train = self._pool.settings.train
-        if train.keep_versions:
-            for path in await self._pool.versions.prune(train.keep_versions, train.keep_every):
-                await self.discard(Path(path))
+        if not train.keep_versions:
+            return
+        for folder in map(Path, await self._pool.versions.prune(train.keep_versions, train.keep_every)):
+            if folders.is_ours(folder, self._root, self._pool.settings.home, self._token):
+                await self.discard(folder)
+            else:
+                log.info("%s is no longer used, but is left in place: another home may own it", folder)
 
     async def _roll_back_to_intact_ancestor(self, version: Version, damage: str) -> None:
         problem = f"the checkpoint of version {version.version} in {version.path} is damaged: {damage}"

@@ -15,7 +15,7 @@ import httpx
 
 from forgeway import AsyncClient, ForgewayError
 from forgeway.client.requests import SCORER_HEADER, Request, finish, open_group
-from forgeway.home import ADMIN_KEY_FILE, gateway_url
+from forgeway.home import ADMIN_KEY_FILE, gateway_url, lacks_own_gateway
 from forgeway.settings import Settings
 
 from ..verdict import Verdict
@@ -101,7 +101,8 @@ class LauncherClient(AsyncClient):
 @contextmanager
 def find_or_start(settings: Settings, *, trainer: bool, on_problem: Callable[[str], None]) -> Iterator[Gateway]:
     url = gateway_url(settings)
-    if os.environ.get("FORGEWAY_URL") or _is_listening(url):
+    # A copy of a home has the same port and admin key, so its original's gateway would let it in.
+    if os.environ.get("FORGEWAY_URL") or (_is_listening(url) and not lacks_own_gateway(settings)):
         yield Gateway(url=url, admin_key=_admin_key(settings, url))
         return
     # Imported only here: it needs every install group, and the launcher alone needs none.

@@ -19,6 +19,7 @@ from .admin.read_only_roles import ReadOnlyRoles
 from .admin.sql import UserSql
 from .calls import Calls, EarlierCall, EpisodeState, NewCall, NewEpisode, NewOpenReply, StoredConversation
 from .changes import Changes
+from .copies import Copies
 from .db import Context, Record
 from .db.database import open_database
 from .db.embedded import EmbeddedPostgres
@@ -111,6 +112,7 @@ class Pool:
 async def open_pool(settings: Settings, *, create: bool = True) -> AsyncIterator[Pool]:
     """Connect and migrate, starting the embedded Postgres if needed. Commands that only read pass `create=False`."""
     async with AsyncExitStack() as stack:
+        embedded = None
         if settings.database_url:
             url = settings.database_url.get_secret_value()
         else:
@@ -126,4 +128,7 @@ async def open_pool(settings: Settings, *, create: bool = True) -> AsyncIterator
         if not create:
             await require_experiment(database, settings.experiment)
         await migrate(database)
-        yield Pool(Context(database, settings, process_id=new_id("process")))
+        context = Context(database, settings, process_id=new_id("process"))
+        if embedded or create:  # a reader of an external database may have a role that cannot write
+            await Copies(context).adopt(embedded and embedded.folder)
+        yield Pool(context)

@@ -53,6 +53,11 @@ class Experiment(Part):
         """A random string that tells this experiment's folders from those of another database in the same home."""
         return str(await tx.value("SELECT token FROM _experiment"))
 
+    @transactional
+    async def first_token(self, tx: Transaction) -> str:
+        """Unlike `token`, it stays the same when the experiment is copied, moved or restored."""
+        return str(await tx.value("SELECT first_token FROM _experiment"))
+
 
 async def require_experiment(database: Database, experiment: str) -> None:
     async with database.transaction() as tx:

@@ -4,12 +4,14 @@ Numbers only grow and are never reused: a rollback adds a version. A version wit
 weights, and one with a probe but no path has been pruned.
 """
 
+from pathlib import Path
 from typing import Any
 
 from sqlalchemy import Row
 
 from .. import jsontext
 from ..types import Probe, Version, VersionState
+from .copies import folder_here
 from .db import Part, Transaction, transactional
 from .errors import Conflict, NotFound
 from .experiment import lock_window
@@ -29,20 +31,20 @@ FROM_ABANDONED = f"""EXISTS (
 class Versions(Part):
     @transactional
     async def get(self, tx: Transaction, version: int) -> Version | None:
-        return await _find(tx, version)
+        return await self._find(tx, version)
 
     @transactional
     async def require(self, tx: Transaction, version: int) -> Version:
         """Like `get`, but it raises if the version does not exist or has been pruned."""
-        return await _require_weights(tx, version)
+        return await self._require_weights(tx, version)
 
     @transactional
     async def live(self, tx: Transaction) -> Version:
-        return _from_row(await tx.one(f"{_SELECT} WHERE state = 'live'"))
+        return _from_row(await tx.one(f"{_SELECT} WHERE state = 'live'"), self._settings.weights_dir)
 
     @transactional
     async def newest(self, tx: Transaction) -> Version:
-        return await newest_version(tx)
+        return await newest_version(tx, self._settings.weights_dir)
 
     @transactional
     async def ready(self, tx: Transaction) -> int | None:
@@ -69,7 +71,7 @@ class Versions(Part):
                 ) {_SELECT} WHERE version IN (TABLE lineage) ORDER BY version DESC""",
             version=version,
         )
-        return [_from_row(row) for row in rows]
+        return [_from_row(row, self._settings.weights_dir) for row in rows]
 
     @transactional
     async def committed_paths(self, tx: Transaction) -> list[str]:
@@ -84,7 +86,7 @@ class Versions(Part):
     async def promote(self, tx: Transaction, version: int) -> None:
         """Have the gateways serve a version that is newer than the live one. A failed one is tried again."""
         await lock_window(tx)
-        abandoned = (await _require_weights(tx, version)).state == VersionState.ABANDONED
+        abandoned = (await self._require_weights(tx, version)).state == VersionState.ABANDONED
         live = await tx.value("SELECT version FROM _versions WHERE state = 'live'")
         if abandoned or version < live:
             why = "was undone by a rollback" if abandoned else f"is older than the live one ({live})"
@@ -98,8 +100,8 @@ class Versions(Part):
         It goes live even under manual promotion, unless a `problem` forced the rollback and `to` was never promoted.
         """
         await lock_window(tx)
-        await _require_weights(tx, to)
-        if (await newest_version(tx)).version == to:
+        await self._require_weights(tx, to)
+        if await newest_number(tx) == to:
             raise Conflict(f"version {to} is the newest, so there is nothing to undo; name an earlier one")
         await tx.run(
             ABANDON_NEWER, to=to, problem=jsontext.storable(problem or f"undone by a rollback to version {to}")
@@ -110,11 +112,11 @@ class Versions(Part):
             f"""UPDATE _groups g SET state = 'dropped', drop_reason = 'abandoned'
                 WHERE split = 'train' AND state IN ('finished', 'claimed') AND {FROM_ABANDONED}"""
         )
-        return await newest_version(tx)
+        return await newest_version(tx, self._settings.weights_dir)
 
     @transactional
     async def prune(self, tx: Transaction, keep: int, every: int | None) -> list[str]:
-        """Clear the paths of old versions that nothing uses, and return the folders that can now be deleted."""
+        """Clear the paths of old versions that nothing uses, and return the folders that no version has any more."""
         await lock_window(tx)
         cleared = await tx.column(
             """WITH old AS (
@@ -134,37 +136,40 @@ class Versions(Part):
         )
         # A rollback's version shares its target's folder.
         still_used = await tx.column("SELECT path FROM _versions WHERE path = ANY(:paths)", paths=cleared)
-        return sorted(set(cleared) - set(still_used))
+        return sorted(folder_here(path, self._settings.weights_dir) for path in set(cleared) - set(still_used))
+
+    async def _find(self, tx: Transaction, version: int) -> Version | None:
+        if not 0 <= version < 2**31:  # Postgres would refuse it as an integer
+            return None
+        row = await tx.first(f"{_SELECT} WHERE version = :version", version=version)
+        return _from_row(row, self._settings.weights_dir) if row else None
+
+    async def _require_weights(self, tx: Transaction, version: int) -> Version:
+        found = await self._find(tx, version)
+        if found is None:
+            raise NotFound(f"there is no version {version}; the newest is {await newest_number(tx)}")
+        if is_pruned(found):
+            raise Conflict(
+                f"the folder of version {version} has been pruned; "
+                'those that have one: forgeway sql "SELECT version FROM versions WHERE path IS NOT NULL"'
+            )
+        return found
 
 
-async def newest_version(tx: Transaction) -> Version:
+async def newest_version(tx: Transaction, weights_dir: Path) -> Version:
     """The weights that the next step starts from."""
-    return _from_row(await tx.one(f"{_SELECT} ORDER BY version DESC LIMIT 1"))
+    return _from_row(await tx.one(f"{_SELECT} ORDER BY version DESC LIMIT 1"), weights_dir)
+
+
+async def newest_number(tx: Transaction) -> int:
+    return int(await tx.value("SELECT max(version) FROM _versions"))
 
 
 def is_pruned(version: Version) -> bool:
     return version.probe is not None and version.path is None
 
 
-async def _find(tx: Transaction, version: int) -> Version | None:
-    if not 0 <= version < 2**31:  # Postgres would refuse it as an integer
-        return None
-    row = await tx.first(f"{_SELECT} WHERE version = :version", version=version)
-    return _from_row(row) if row else None
-
-
-async def _require_weights(tx: Transaction, version: int) -> Version:
-    found = await _find(tx, version)
-    if found is None:
-        raise NotFound(f"there is no version {version}; the newest is {(await newest_version(tx)).version}")
-    if is_pruned(found):
-        raise Conflict(
-            f"the folder of version {version} has been pruned; "
-            'those that have one: forgeway sql "SELECT version FROM versions WHERE path IS NOT NULL"'
-        )
-    return found
-
-
-def _from_row(row: Row[Any]) -> Version:
+def _from_row(row: Row[Any], weights_dir: Path) -> Version:
     probe = Probe(**row.probe) if row.probe else None
-    return Version(**{**row._asdict(), "state": VersionState(row.state), "probe": probe})
+    path = row.path and folder_here(row.path, weights_dir)
+    return Version(**{**row._asdict(), "state": VersionState(row.state), "probe": probe, "path": path})

@@ -19,11 +19,11 @@ pytestmark = pytest.mark.slow
 PAGE = Path(__file__).parents[2] / "docs/guides/data.md"
 
 
-def follow(words, settings, **variables):
+def follow(words, settings):
     """Run the page's block that holds these words, in the folder above the home."""
     [block] = [block for block in re.findall(r"```sh\n(.*?)```", PAGE.read_text(), re.DOTALL) if words in block]
     path = os.pathsep.join([str(Path(sys.executable).parent), str(find_binaries()), os.environ["PATH"]])
-    options = {"cwd": settings.home.parent, "env": environment_of(settings, PATH=path, **variables)}
+    options = {"cwd": settings.home.parent, "env": environment_of(settings, PATH=path)}
     done = subprocess.run(["sh", "-ec", block], capture_output=True, text=True, **options)
     assert (done.returncode, done.stderr) == (0, "")
 
@@ -59,7 +59,6 @@ async def test_a_backup_restored_elsewhere_trains_on_to_the_same_weights(embedde
     shutil.copytree(old.home.parent, new.home.parent, dirs_exist_ok=True)
 
     follow("-xf home.tar" if embedded else "pg_restore", new)
-    follow("$OLD_HOME", new, OLD_HOME=str(old.home))
     assert torch.equal(await after_step(new, 2), expected)
 
 

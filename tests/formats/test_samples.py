@@ -7,7 +7,7 @@ import pytest
 
 from forgeway import __version__
 from forgeway.pool import open_pool
-from tests.formats.sample import HISTORY, HOME, SAMPLES, SETTINGS, read_public
+from tests.formats.sample import HISTORY, SAMPLES, SETTINGS, read_public
 from tests.support.in_process import chat, gateway_here
 from tests.support.scripted_engine import ScriptedEngine
 from tests.support.stack import make_settings, rows
@@ -22,7 +22,7 @@ async def test_a_releases_database_and_checkpoint_open_and_the_run_goes_on(
     monkeypatch.chdir(home)
     dump = gzip.decompress((home / "pool.sql.gz").read_bytes()).decode()
     connection = await asyncpg.connect(database_url)
-    await connection.execute(f"DROP SCHEMA IF EXISTS sample CASCADE; {dump.replace(HOME, str(home))}")
+    await connection.execute(f"DROP SCHEMA IF EXISTS sample CASCADE; {dump}")
     await connection.close()
 
     with ScriptedEngine("model") as engine:
@@ -40,4 +40,5 @@ async def test_a_releases_database_and_checkpoint_open_and_the_run_goes_on(
     assert rows(settings, "SELECT parent_id FROM calls WHERE id = $1", reply["id"])[0]["parent_id"] is not None
     await run_trainer(settings, max_steps=2)
     assert rows(settings, "SELECT step FROM groups ORDER BY position") == [{"step": 1}, {"step": 2}]
+    assert rows(settings, "SELECT path FROM versions WHERE version = 1") == [{"path": version.path}]
     assert rows(settings, "SELECT parent FROM _versions WHERE version = 2") == [{"parent": 1}]

@@ -2,6 +2,7 @@
 
 Every process that uses it holds a shared lock. The first starts the server and the last stops it, so `sql` works
 whether or not `up` is running, and a server that outlived a killed process is simply taken over.
+A copy of a home never uses or stops its original's server, although it holds the same pid file, port and password.
 """
 
 import fcntl
@@ -36,8 +37,8 @@ _ORPHANED_BACKENDS = "shared memory block"
 class EmbeddedPostgres:
     def __init__(self, home: Path) -> None:
         self._home = home
-        self._folder = home / "postgres"
-        self._data = self._folder / "data"
+        self.folder = home / "postgres"
+        self._data = self.folder / "data"
         self._log = home / "logs" / "postgres.log"
         self._port = 0
         self._users_lock: IO[str] | None = None
@@ -53,7 +54,7 @@ class EmbeddedPostgres:
 
     def __enter__(self) -> Self:
         make_home(self._home)
-        self._folder.mkdir(mode=0o711, exist_ok=True)
+        self.folder.mkdir(mode=0o711, exist_ok=True)
         self._log.parent.mkdir(exist_ok=True)
         self._users_lock = self._open_lock("users.lock")
         try:
@@ -116,9 +117,9 @@ class EmbeddedPostgres:
 
     def _open_lock(self, name: str) -> IO[str]:
         try:
-            return (self._folder / name).open("a")
+            return (self.folder / name).open("a")
         except PermissionError:
-            raise ForgewayError(f"{self._folder} belongs to another user; run as that user, or set `home`") from None
+            raise ForgewayError(f"{self.folder} belongs to another user; run as that user, or set `home`") from None
 
     @contextmanager
     def _start_lock(self) -> Iterator[None]:
@@ -128,7 +129,7 @@ class EmbeddedPostgres:
 
     def _create(self) -> None:
         # Create it under a temporary name, so that an interrupted start leaves no partial database.
-        staging = self._folder / "draft"
+        staging = self.folder / "draft"
         shutil.rmtree(staging, ignore_errors=True)
         (staging / "data").mkdir(mode=0o700, parents=True)
         staging.chmod(0o700)
@@ -144,6 +145,11 @@ class EmbeddedPostgres:
 
     def _start(self) -> None:
         binaries = find_binaries(int((self._data / "PG_VERSION").read_text()))
+        if (self._data / "global" / "pg_control").stat().st_nlink > 1:
+            raise ForgewayError(
+                f"the files in {self._data} are hard links, so writing them would damage the other copy; "
+                "delete the copy, and make it again with `cp -a`"
+            )
         # A dead server's pid may have been reused, and Postgres would then refuse to start.
         # It still detects a surviving backend of the dead server, through shared memory.
         (self._data / "postmaster.pid").unlink(missing_ok=True)
@@ -152,13 +158,17 @@ class EmbeddedPostgres:
 
     def _choose_port(self) -> int:
         """Reuse the previous port if it is free: running processes and the URLs of read-only roles still name it."""
-        port_file = self._folder / "port"
+        port_file, owner_file = self.folder / "port", self.folder / "port_owner"
+        owner = str(self._data.stat().st_ino)
+        # On its original's port, a copy would get the original's connections whenever that server was down.
+        is_copy = owner_file.exists() and owner_file.read_text() != owner
         port = self._port or free_port()
         with suppress(OSError, ValueError, OverflowError):
             previous = int(port_file.read_text())
             socket.create_server(("127.0.0.1", previous)).close()
-            port = previous
+            port = port if is_copy else previous
         port_file.write_text(str(port))
+        owner_file.write_text(owner)
         return port
 
     def _spawn(self, program: Path, folder: Path, arguments: list[str]) -> subprocess.Popen[bytes]:
@@ -193,11 +203,20 @@ class EmbeddedPostgres:
             process = psutil.Process(int(self._pid_file()[0]))
             if process.status() == psutil.STATUS_ZOMBIE or process.name() != "postgres":
                 return None
-            # The pid may have been reused by another home's server, so check its start time or its folder too.
-            started_with_file = abs(process.create_time() - int(self._pid_file()[2])) < 60
-            return process if started_with_file or self._data.samefile(process.cwd()) else None
-        except (IndexError, ValueError, psutil.Error):
+            return process if self._serves_this_folder(process) else None
+        except (IndexError, ValueError, FileNotFoundError, psutil.Error):
             return None
+
+    def _serves_this_folder(self, process: psutil.Process) -> bool:
+        """The pid may be that of another home's server: the file was copied from there, or the pid has been reused."""
+        try:
+            return self._data.samefile(process.cwd())
+        except psutil.AccessDenied:
+            # Root in a container may not look into another user's process. But the file holds the server's start time,
+            # and the key of its shared memory, which Postgres takes from the inode of its folder.
+            lines = self._pid_file()
+            started_with_file = abs(process.create_time() - int(lines[2])) < 60
+            return started_with_file and (int(lines[6].split()[0]) - self._data.stat().st_ino) % 2**32 == 0
 
     def _await_ready(self) -> None:
         deadline = time.monotonic() + START_SECONDS

@@ -125,7 +125,7 @@ class Window(Part):
         if not rules.may_step(await count_unpublished(tx)):
             return None
         # Read before the lock is taken: a batch can be large, and admission must not wait for it.
-        parent = await newest_version(tx)
+        parent = await newest_version(tx, self._settings.weights_dir)
         groups = [await load_group(tx, group.id) for group in await _claimed(tx)]
         await lock_window_as_trainer(tx, self._context.trainer_epoch)
         # An erasure, or reward settings that differ from the gateway's, may have left a group with no learning signal.

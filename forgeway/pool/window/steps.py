@@ -11,7 +11,7 @@ from ...types import Probe
 from ..db import Part, Transaction, transactional
 from ..experiment import at_step_limit, last_step, lock_window_as_trainer
 from ..version_states import ADD_PENDING
-from ..versions import newest_version
+from ..versions import newest_number, newest_version
 from .batches import Batch, unclaim
 
 
@@ -80,7 +80,7 @@ class Steps(Part):
     async def commit_offline(self, tx: Transaction, weights: Weights, *, parent: int) -> int | None:
         """Commit a version that no RL step made, and return its number. None if `parent` is no longer the newest."""
         await lock_window_as_trainer(tx, self._context.trainer_epoch)
-        newest = await newest_version(tx)
+        newest = await newest_version(tx, self._settings.weights_dir)
         if newest.path == str(weights.path):
             return newest.version
         if newest.version != parent:
@@ -97,7 +97,7 @@ async def _is_still_valid(tx: Transaction, batch: Batch) -> bool:
         ids=list(rewards),
     )
     unchanged = {episode.id: episode.reward for episode in present} == rewards
-    return unchanged and (await newest_version(tx)).version == batch.parent.version
+    return unchanged and await newest_number(tx) == batch.parent.version
 
 
 async def _add_version(tx: Transaction, weights: Weights, *, parent: int, step: int) -> int:

@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 import psutil
 
 from ...errors import ForgewayError
+from ..copies import correct_paths
 from ..db import Transaction, retried
 from ..experiment import lock_window
 from ..processes import SILENT_SECONDS, Processes, Report, write_report
@@ -66,6 +67,7 @@ class Trainers(Processes):
         await tx.run("DELETE FROM _processes WHERE role = 'trainer'")
         await write_report(tx, self._context.process_id, "trainer", {})
         await tx.run("UPDATE _groups SET state = 'finished' WHERE split = 'train' AND state = 'claimed'")
+        await correct_paths(tx, self._settings.weights_dir)
         # A run's step limit survives a restart of the trainer, unless the user has changed train.max_steps for it.
         await tx.run(
             """UPDATE _experiment SET trainer_max_steps = :own, step_limit = CASE
