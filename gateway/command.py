@@ -4,7 +4,6 @@ import asyncio
 import gc
 import logging
 import os
-import resource
 import signal
 import socket
 from collections.abc import Iterator
@@ -18,6 +17,7 @@ from forgeway.home import local_url, publishing_url
 from forgeway.logs import start_logging
 from forgeway.pool import open_pool
 from forgeway.settings import Settings
+from forgeway.up.open_files import allow_open_files
 from forgeway.up.ports import listen
 
 from .api.keys import Keys
@@ -41,7 +41,7 @@ def gateway(flags: options.Flags) -> None:
     """
     settings = flags.load()
     start_logging("gateway")
-    _allow_many_connections()
+    allow_open_files(2 * CALLS_IN_FLIGHT + 2048)  # a call holds two sockets
     # One text is tokenized at a time, so a pool of threads would only spin.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     keys, grader = Keys(settings), Grader(settings.reward)
@@ -66,15 +66,6 @@ async def _check_experiment(settings: Settings, codec: Codec) -> None:
     """Fail before forking, so that an error is printed once and not by every worker."""
     async with open_pool(settings) as pool:
         await pool.experiment.check_identity(tokenizer=codec.fingerprint)
-
-
-def _allow_many_connections() -> None:
-    """A call holds two sockets, and a shell's usual limit is 1,024 open files or fewer."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 2 * CALLS_IN_FLIGHT + 2048
-    with suppress(ValueError, OSError):
-        if 0 < soft < wanted:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
 
 
 class _Server(uvicorn.Server):
