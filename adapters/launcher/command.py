@@ -7,6 +7,7 @@ import json
 import os
 import sys
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, TypeVar
 
@@ -14,6 +15,7 @@ import typer
 
 from forgeway import ForgewayError
 from forgeway.commands.options import EXPERIMENT, HOME, MODEL, PORT, Flags, shared
+from forgeway.up.open_files import allow_open_files
 
 from . import evaluation, options
 from .argv import is_isolated
@@ -31,6 +33,9 @@ T = TypeVar("T")
 
 # Only this run sends groups to a stack that it starts, so the trainer need not wait to fill the last batch.
 _STACK_DEFAULTS = {"train.flush_seconds": 2}
+# An episode holds a socket to its reaper, and up to two to the gateway.
+_FILES_PER_EPISODE, _OTHER_FILES = 3, 32
+_USUAL_FILE_LIMIT = 1024
 _NO_ISOLATION = (
     "warning: the agent is not isolated: unless its command changes the user or starts a container, it can read the "
     "tasks' answers and the admin key. See Isolation in docs/guides/run.md"
@@ -160,5 +165,19 @@ def _launch(chosen: SessionOptions, flags: Flags, work: Callable[[Session], Awai
         return await work(session)
 
     display = Display()
+    chosen = replace(chosen, concurrency=_concurrency_that_fits(chosen.concurrency, display))
     with find_or_start(chosen.settings, trainer=trainer, on_problem=display.say) as gateway:
         return run_session(chosen, gateway, display, check_then_work)
+
+
+def _concurrency_that_fits(wanted: int, display: Display) -> int:
+    """Raises the limit on open files, for the stack and the agents too. If that is not enough, fewer episodes run."""
+    needed = _OTHER_FILES + _FILES_PER_EPISODE * wanted
+    allowed = allow_open_files(needed + _USUAL_FILE_LIMIT)
+    fitting = min(wanted, max(1, (allowed - _OTHER_FILES) // _FILES_PER_EPISODE))
+    if fitting < wanted:
+        display.say(
+            f"warning: {fitting} episodes run at once, not {wanted}, because only {allowed} files may be open; "
+            f"raise the hard limit (`ulimit -Hn`) to {needed}"
+        )
+    return fitting

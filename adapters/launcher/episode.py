@@ -1,7 +1,7 @@
 """Runs one episode of the user's program: set-up, agent, verifier and teardown, in a fresh folder.
 
 Invariants:
-- Every process is started by the episode's reaper (`reaper.py`), which cleans up even if the launcher is killed.
+- Every process is started by the episode's reaper (`reaper/`), which cleans up even if the launcher is killed.
 - Only hooks are told where the task's row, with its answer, and the reward file are.
 """
 
@@ -9,13 +9,10 @@ import asyncio
 import json
 import os
 import shlex
-import socket
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -24,10 +21,12 @@ from forgeway import jsontext
 
 from ..scaffolds import SCAFFOLDS, Connection
 from ..verdict import Verdict, read_reward_file
-from . import environment, reaper
+from . import environment
 from .argv import fill_placeholders
 from .checks.verifier import verdict_of
 from .process import ProcessResult, Stage
+from .reaper import folders
+from .reaper.connection import ReaperConnection
 from .tasks.files import Task
 
 NO_VERIFIER = "there is no --verify to score it"
@@ -59,22 +58,23 @@ class EpisodeRunner:
     inherited: Mapping[str, str]
     results: list[ProcessResult] = field(default_factory=list)
     variables: dict[str, str] = field(default_factory=dict)
+    left_behind: list[Path] = field(default_factory=list)
+    """The folders that could not be removed."""
 
     async def __aenter__(self) -> Self:
-        # Not asyncio's subprocesses: those are killed with their loop, and a reaper must outlive us to clean up.
-        ours, theirs = socket.socketpair()
-        with theirs:
-            self._reaper = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-Xutf8", reaper.__file__],
-                stdin=theirs.fileno(),
-                stdout=theirs.fileno(),
-                env={name: value for name, value in self.inherited.items() if name.endswith("LD_LIBRARY_PATH")},
-                start_new_session=True,
-            )
-        self._replies, self._requests = await asyncio.open_connection(sock=ours, limit=2**20)
-        # Two folders, so that the agent's can be handed to a container or another user without the task's answer.
-        self._shared = Path(tempfile.mkdtemp(prefix="forgeway-episode-")).resolve()
-        self._private = Path(tempfile.mkdtemp(prefix="forgeway-")).resolve()
+        with ExitStack() as undo:
+            # Two folders, so that the agent's can be handed to a container or another user without the task's answer.
+            self._shared = Path(tempfile.mkdtemp(prefix="forgeway-episode-")).resolve()
+            undo.callback(folders.remove, self._shared)
+            self._private = Path(tempfile.mkdtemp(prefix="forgeway-")).resolve()
+            undo.callback(folders.remove, self._private)
+            self._write_files()
+            self._reaper = ReaperConnection(self._workdir, [self._shared, self._private], self.inherited)
+            await self._reaper.start()
+            undo.pop_all()
+        return self
+
+    def _write_files(self) -> None:
         self._workdir, self._env_file = self._shared / "work", self._shared / "env"
         self._workdir.mkdir()
         (self._shared / "prompt.txt").write_bytes(self.task.prompt.encode())
@@ -95,7 +95,6 @@ class EpisodeRunner:
             "FORGE_CONTEXT_LIMIT": str(self.context_limit),
         }
         environment.write_env_file(self._env_file, self.variables)
-        return self
 
     async def __aexit__(self, *_: object) -> None:
         closing = asyncio.create_task(self._close())
@@ -106,19 +105,15 @@ class EpisodeRunner:
             raise
 
     async def _close(self) -> None:
-        start, replies = time.monotonic(), []
-        with suppress(OSError):
-            self._requests.write_eof()
-            replies = (await self._replies.read()).splitlines()
-        self._requests.close()
-        await asyncio.to_thread(self._reaper.wait)
-        if self.program.teardown and replies:
-            self.results.append(_result(Stage.TEARDOWN, self.program.teardown, replies[-1], start))
+        start = time.monotonic()
+        if (reply := await self._reaper.close()) and self.program.teardown:
+            self._record(Stage.TEARDOWN, self.program.teardown, reply, start)
+        self.left_behind = [folder for folder in (self._shared, self._private) if os.path.lexists(folder)]
 
     async def run_agent(self) -> Verdict | None:
         """Runs the set-up and the agent. Returns an error if the set-up failed or the agent could not be started."""
         if self.program.setup:
-            setup = await self._run(Stage.SETUP, self._hook("setup", self.program.setup) | {"keep_children": True})
+            setup = await self._run(Stage.SETUP, self._hook(self.program.setup) | {"keep_children": True})
             if setup.code != 0:
                 return Verdict(error=str(setup))
             self.variables |= environment.read_env_file(self._env_file)
@@ -130,7 +125,8 @@ class EpisodeRunner:
         }
         argv = fill_placeholders(self.program.agent, values)
         base = environment.for_agent(self.inherited)
-        agent = await self._run(Stage.AGENT, self._request("agent", argv, base, self.program.timeout))
+        request = self._request(argv, base, self.program.timeout) | {"stdout_file": str(self._private / "agent.stdout")}
+        agent = await self._run(Stage.AGENT, request)
         return Verdict(error=str(agent)) if agent.start_error else None
 
     async def verify(self) -> Verdict:
@@ -144,39 +140,36 @@ class EpisodeRunner:
             "FORGE_AGENT_STDOUT": str(self._private / "agent.stdout"),
             "FORGE_REWARD_FILE": str(reward_file),
         }
-        result = await self._run(Stage.VERIFIER, self._hook("verify", self.program.verify, more))
+        result = await self._run(Stage.VERIFIER, self._hook(self.program.verify, more))
         return verdict_of(result, read_reward_file(reward_file), agent_exit)
 
-    def _hook(self, name: str, command: str, more: Mapping[str, str] | None = None) -> dict[str, Any]:
-        request = self._request(name, ["/bin/sh", "-c", command], self.inherited, self.program.hook_timeout)
+    def _hook(self, command: str, more: Mapping[str, str] | None = None) -> dict[str, Any]:
+        request = self._request(["/bin/sh", "-c", command], self.inherited, self.program.hook_timeout)
         request["env"] |= {"FORGE_TASK_FILE": str(self._private / "task.json"), **(more or {})}
         return request
 
-    def _request(self, name: str, argv: Sequence[str], base: Mapping[str, str], timeout: float) -> dict[str, Any]:
-        """What the reaper needs to start one process. `name` names the files that take its output."""
+    def _request(self, argv: Sequence[str], base: Mapping[str, str], timeout: float) -> dict[str, Any]:
+        """What the reaper needs to start one process."""
         proxy_exemption = environment.without_proxy(base, self.episode["base_url"])
         return {
             "argv": argv,
             "env": {**base, **proxy_exemption, **self.variables, "PWD": str(self._workdir)},
             "cwd": str(self._workdir),
-            "stdout": str(self._private / f"{name}.stdout"),
-            "stderr": str(self._private / f"{name}.stderr"),
+            "stdout_file": None,
             "timeout": timeout,
             "keep_children": False,
         }
 
     async def _run(self, stage: Stage, request: dict[str, Any]) -> ProcessResult:
-        teardown = self.program.teardown and self._hook("teardown", self.program.teardown)
-        # Sent with every request, so that the reaper has the latest variables if the launcher is killed.
-        cleanup = {"teardown": teardown, "folders": [str(self._shared), str(self._private)]}
+        teardown = self._hook(self.program.teardown) if self.program.teardown else None
         start = time.monotonic()
-        self._requests.write(json.dumps(request | {"cleanup": cleanup}).encode() + b"\n")
-        if not (reply := await self._replies.readline()):
-            raise ChildProcessError(f"the process that watched over {stage} was killed")
+        try:
+            reply = await self._reaper.run(request, teardown)
+        except ChildProcessError as error:
+            raise ChildProcessError(f"{stage}: {error}") from None
         command = shlex.join(request["argv"]) if stage is Stage.AGENT else request["argv"][-1]
-        self.results.append(_result(stage, command, reply, start))
+        return self._record(stage, command, reply, start)
+
+    def _record(self, stage: Stage, command: str, reply: Mapping[str, Any], start: float) -> ProcessResult:
+        self.results.append(ProcessResult(stage=stage, command=command, seconds=time.monotonic() - start, **reply))
         return self.results[-1]
-
-
-def _result(stage: Stage, command: str, reply: bytes, start: float) -> ProcessResult:
-    return ProcessResult(stage=stage, command=command, seconds=time.monotonic() - start, **json.loads(reply))

@@ -21,6 +21,8 @@ class ProcessResult:
     seconds: float
     stdout: str = ""
     stderr: str = ""
+    stdout_cut: bool = False
+    """The file of its output lacks the middle."""
     timed_out: bool = False
     killed: bool = False
     """By a signal, as opposed to exiting with 128 + N by itself."""

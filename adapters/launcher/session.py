@@ -27,6 +27,7 @@ from .display import Display
 from .episode import EpisodeRunner, Program
 from .gateway import Gateway, LauncherClient, Status
 from .process import Stage
+from .reaper.output import SAVED_BYTES
 from .tasks.files import Task
 
 T = TypeVar("T")
@@ -146,7 +147,13 @@ class Session:
                 f"was dropped. An agent may have read the admin key: see `forgeway show {group_id}`, then replace the "
                 "key and isolate the agent, as docs/guides/run.md describes"
             )
+        for folder in runner.left_behind:
+            cause = "it may hold a mount or another user's files, which --teardown can remove"
+            self.display.say_once(f"warning, shown once: {folder} could not be removed; {cause}", kind="left behind")
         for result in runner.results:
+            if result.stdout_cut:
+                kept = f"FORGE_AGENT_STDOUT holds only the first and last {SAVED_BYTES // 2**20} MiB"
+                self.display.say_once(f"warning, shown once: {result.stage} printed so much that {kept}")
             # A verifier with a bug exits like one that found a wrong answer, but it usually writes to stderr too.
             may_be_broken = result.stage is Stage.VERIFIER and verdict.reward == 0 and result.stderr.strip()
             if result.code and (may_be_broken or result.stage is Stage.TEARDOWN):
