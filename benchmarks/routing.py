@@ -13,6 +13,7 @@ import json
 import random
 import statistics
 import zlib
+from array import array
 from collections import OrderedDict, defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -39,7 +40,7 @@ POLICIES = ("round robin", "sticky by episode", "sticky by group", "cost")
 class Episode:
     id: str
     group: str
-    ids: list[int]
+    ids: "array[int]"
     calls: list[tuple[int, int]]
     """Where each reply starts and ends."""
     blocks: list[int] = field(default_factory=list)
@@ -193,11 +194,11 @@ class Simulation:
 def read_episodes(path):
     codec, episodes = Codec.load(Settings().model, template_kwargs={}), []
     for number, row in enumerate(json.loads(Path(path).read_bytes())):
-        ids, calls = [], []
+        ids, calls = array("i"), []
         for message in row["traj"]:
             called = "".join(json.dumps(call["function"]) for call in message.get("tool_calls") or ())
             start = len(ids)
-            ids += codec.encode_text(f"{message['role']}\n{message.get('content') or ''}{called}\n")
+            ids.extend(codec.encode_text(f"{message['role']}\n{message.get('content') or ''}{called}\n"))
             if message["role"] == "assistant":
                 calls.append((start, len(ids)))
         episodes.append(Episode(str(number), str(row["task_id"]), ids, calls))

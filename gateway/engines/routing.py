@@ -4,11 +4,13 @@ Costs are in prefilled tokens, so one set of weights serves fast and slow hardwa
 against the others is learned from its calls.
 """
 
+import itertools
 import math
 import zlib
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from cachetools import LRUCache
 
 from .completions import Generation
@@ -21,9 +23,12 @@ STALL_SHARE = 0.25
 """The share of a prefill that each running call waits for."""
 FETCH_COST = 0.1
 """The cost of fetching one token from the shared cache."""
+HOME_DISCOUNT = 0.9
+"""A call leaves its group's home only for a real gain. Otherwise noise would draw all of a light load to one engine."""
 _DECODED_TOKEN_COST = 10.0
 _PREFIX_LENGTHS = (256, 1024, 2048, 4096, 16384)
-_LEARNING_RATE = 0.05
+_PACE_CALLS = 20
+"""An engine's pace is an average over about this many calls, and counts in full only after as many."""
 
 
 @dataclass(slots=True)
@@ -34,8 +39,14 @@ class Load:
     """The other gateways' calls on it."""
     backlog: float = 0.0
     """The prefill cost of the calls that have no token yet."""
-    log_pace: float | None = None
+    log_pace: float = 0.0
     """The logarithm of its seconds per unit of cost."""
+    paced_calls: int = 0
+    """How many calls that is known from, up to `_PACE_CALLS`."""
+
+    def slowness(self, mean_pace: float) -> float:
+        # One slow call, as an engine's first often is, must not keep from it the calls that would correct its pace.
+        return math.exp((self.log_pace - mean_pace) * self.paced_calls / _PACE_CALLS)
 
 
 @dataclass(slots=True)
@@ -69,7 +80,7 @@ class Router:
     def choose(self, generation: Generation, version: int, loads: Mapping[str, Load]) -> Route:
         prompt_tokens = len(generation.prompt_ids)
         keys = _prefix_keys(generation, version)
-        # Every gateway computes the same home for a group, and ties go to it.
+        # Every gateway computes the same home for a group.
         home = max(loads, key=lambda url: _rendezvous_hash(url, generation.group_id or generation.episode_id))
         cached, cached_anywhere = dict.fromkeys(loads, 0), 0
         for key, most in keys:
@@ -80,18 +91,18 @@ class Router:
         # If another gateway served the episode's last call, it most likely sent it to the home engine.
         if generation.episode_id not in self._seen:
             cached[home] = max(cached[home], generation.shared_tokens)
-        paces = [load.log_pace for load in loads.values() if load.log_pace is not None]
-        mean_pace = sum(paces) / len(paces) if paces else 0.0
+        paced_calls = sum(load.paced_calls for load in loads.values())
+        mean_pace = sum(load.log_pace * load.paced_calls for load in loads.values()) / max(paced_calls, 1)
 
         def prefill(url: str) -> float:
             fetched = max(cached_anywhere - cached[url], 0) if self._shared_cache else 0
             return prompt_tokens - cached[url] - fetched * (1 - FETCH_COST)
 
-        def total(url: str) -> tuple[float, bool]:
+        def total(url: str) -> float:
             load = loads[url]
-            slowness = 1.0 if load.log_pace is None else math.exp(load.log_pace - mean_pace)
             calls = load.calls + load.other_gateways
-            return cost(prefill=prefill(url), backlog=load.backlog, calls=calls, slowness=slowness), url != home
+            full = cost(prefill=prefill(url), backlog=load.backlog, calls=calls, slowness=load.slowness(mean_pace))
+            return full * HOME_DISCOUNT if url == home else full
 
         url = min(loads, key=total)
         self._seen[generation.episode_id] = {}
@@ -117,7 +128,8 @@ class Router:
         self._remember(route, prompt_tokens + tokens)
         decoding = tokens * _DECODED_TOKEN_COST * (1 + route.neighbours * NEIGHBOUR_COST / DECODE_COST)
         pace = math.log(max(seconds, 1e-6) / (1 + route.backlog * STALL_SHARE + route.prefill + decoding))
-        load.log_pace = pace if load.log_pace is None else load.log_pace + _LEARNING_RATE * (pace - load.log_pace)
+        load.paced_calls = min(load.paced_calls + 1, _PACE_CALLS)
+        load.log_pace += (pace - load.log_pace) / load.paced_calls
 
     def _remember(self, route: Route, tokens: int) -> None:
         for key, _ in route.keys:
@@ -132,9 +144,11 @@ def _prefix_keys(generation: Generation, version: int) -> list[tuple[Hashable, i
     # Unrelated episodes may share the system prompt and the tools. Those of one group share their whole first prompt.
     if not generation.shared_tokens:
         lengths.append(len(ids))
-    for length in lengths:
-        stride = length // 256 or 1  # Hashing a sample of the tokens is enough for a routing hint.
-        keys.append(((version, length, hash(tuple(ids[:length:stride]))), length))
+    # Every token is hashed, because one that differs ends the shared prefix. The CRC reads them in place, once each.
+    tokens, checksum = np.asarray(ids, dtype=np.int32), 0
+    for start, end in itertools.pairwise([0, *lengths]):
+        checksum = zlib.crc32(tokens[start:end].data, checksum)
+        keys.append(((version, end, checksum), end))
     return keys
 
 

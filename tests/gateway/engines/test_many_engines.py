@@ -1,6 +1,8 @@
 """Several engines: failover, the list of engines, split prefill and routing."""
 
 import asyncio
+import random
+from collections import Counter
 
 import pytest
 
@@ -115,6 +117,22 @@ def test_a_groups_episodes_share_an_engine_and_unrelated_ones_spread_out():
     assert len({send(router, loads, LONG, episode=f"e{n}", group="g", finish=False).url for n in range(8)}) == 1
     loads = {name: Load() for name in "abcd"}
     assert len({send(router, loads, [n] * 3000, episode=f"s{n}", finish=False).url for n in range(4)}) == 4
+
+
+@pytest.mark.parametrize("at_once", [False, True])
+@pytest.mark.parametrize("differing", [7, 301])
+def test_long_prompts_that_differ_in_one_early_token_are_spread(differing, at_once):
+    router, loads, noise = Router(), {name: Load() for name in "abc"}, random.Random(0)
+    routes = []
+    for n in range(24):
+        prompt = [n if at == differing else 1000 + at for at in range(9000)]
+        routes.append(route := send(router, loads, prompt, episode=f"e{n}", finish=not at_once))
+        if not at_once:
+            seconds = noise.uniform(1, 1.5) * (3 if n == 0 else 1)
+            router.learn(route, loads[route.url], prompt_tokens=9000, tokens=5, seconds=seconds)
+    assert all(route.uncached_tokens >= 9000 - differing for route in routes)
+    calls = Counter(route.url for route in routes)
+    assert min(calls[name] for name in loads) >= 4
 
 
 def test_gateways_that_share_nothing_send_an_episode_to_the_same_engine():
