@@ -97,14 +97,21 @@ class BackgroundTasks:
             self._logged.intersection_update(map(_without_digits, status["warnings"]))
         for warning in status["warnings"]:
             self._log_once(warning)
-        if time.monotonic() - self._progressed_at >= STALL_SECONDS:
-            self._log_once(f"training waits for {status['waiting_for']}")
+        if time.monotonic() - self._progressed_at < STALL_SECONDS:
+            return
+        if any(process.get("problem") for process in status["processes"]):
+            self._log_once(f"training has stalled: {status['waiting_for']}")  # It is then a whole sentence.
+        else:
+            # Long episodes, steps and loads are normal. A trainer that is missing is not.
+            has_trainer = any(process["role"] == "trainer" for process in status["processes"])
+            level = logging.INFO if has_trainer else logging.WARNING
+            self._log_once(f"training waits for {status['waiting_for']}", level)
 
-    def _log_once(self, text: str) -> None:
+    def _log_once(self, text: str, level: int = logging.WARNING) -> None:
         gist = _without_digits(text)
         if gist not in self._logged:
             self._logged.add(gist)
-            log.warning("%s", text)
+            log.log(level, "%s", text)
 
 
 def _without_digits(text: str) -> str:

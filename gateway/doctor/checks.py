@@ -85,7 +85,10 @@ class EngineChecks:
         return f"scores its own samples as it sampled them (mean gap {gap:.1e})"
 
     async def cache(self) -> str:
-        _fail_on(probes.ISOLATION_PROBLEMS[await probes.is_cache_isolated(self.client, self.base, self.probe_ids)])
+        cache = await probes.probe_cache(self.client, self.base, self.probe_ids)
+        if cache.kind == "unused" and await probes.is_built_in(self.client):
+            return "is the built-in engine, which caches no prefixes for this model"
+        _fail_on(probes.CACHE_PROBLEMS[cache.kind])
         return "keeps each version's cache apart"
 
     async def adapter(self, folder: Path) -> str:
@@ -119,7 +122,8 @@ class EngineChecks:
         return "speculates with a draft"
 
     async def shared_cache(self, other: "EngineChecks") -> str:
-        prompt, salt = probes.unseen_prompt(self.base, self.probe_ids), secrets.token_hex(8)
+        cache = await probes.probe_cache(other.client, other.base, self.probe_ids)
+        prompt, salt = probes.unseen_prompt(self.base, self.probe_ids, cache.tokens), secrets.token_hex(8)
         for _ in range(2):  # the repeat gives the connector time to store
             await probes.cached_tokens(other.client, other.base.id, prompt, salt)
         if not await probes.cached_tokens(self.client, self.base.id, prompt, salt):

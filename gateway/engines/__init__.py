@@ -6,7 +6,7 @@ its calls by that record, and writes back a `Lease` that lists the versions and 
 
 A new version goes through `leader` (when it goes live), `swap_order` (which engine is next), `reconciler` (one
 engine's steps) and `weight_swap` (the requests that load it). A call goes through `fleet`, `dispatch`, `routing` and
-`completions`.
+`completions`. `watchdog` finds an engine that hangs.
 """
 
 from .completions import Chunk, Generation

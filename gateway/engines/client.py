@@ -18,6 +18,10 @@ T = TypeVar("T")
 COMPLETIONS = "/v1/completions"
 READ_TIMEOUT_SECONDS = 3600.0
 """An unstreamed reply is silent until its end, so this is generous. Health checks find a dead engine much sooner."""
+ANSWER_SECONDS = 15.0
+"""For a route that does no work."""
+LOAD_SECONDS = 3600.0
+"""For a load of weights, and for whatever queues behind one: vLLM's core does one thing at a time."""
 
 
 class EngineError(Exception):
@@ -41,6 +45,10 @@ class BadResponse(EngineError):
     """The engine is up, but answered with an error or with something unusable. It always has a `status`."""
 
 
+class CoreSilent(EngineError):
+    """The engine's HTTP server answers, but the process that runs the model does not. The text includes the fix."""
+
+
 def open_session() -> aiohttp.ClientSession:
     """Engines are called through aiohttp: httpx costs more CPU than the rest of a call, and slows with many streams."""
     return aiohttp.ClientSession(
@@ -58,25 +66,34 @@ class EngineClient:
         if settings.api_key:
             self._headers["authorization"] = f"Bearer {settings.api_key.get_secret_value()}"
 
-    async def get(self, path: str, kind: type[T]) -> T:
-        return decode(await self.read("GET", path), kind)
+    async def get(self, path: str, kind: type[T], *, seconds: float | None = None) -> T:
+        return decode(await self.read("GET", path, seconds=seconds), kind)
 
-    async def weight_label(self) -> Any:
-        """The label of the engine's full weights; None if it lacks the routes that swap them."""
-        return await self.optional("/weight_info", "weight_version")
+    async def weight_label(self, *, seconds: float | None = None) -> Any:
+        """The label of the engine's full weights; None if it lacks the routes that swap them.
 
-    async def optional(self, path: str, key: str) -> Any:
+        vLLM asks its core for it, so the answer comes only after the step or the load that is in progress.
+        """
+        try:
+            return await self.optional("/weight_info", "weight_version", seconds=seconds)
+        except EngineError as error:
+            if isinstance(error.__cause__, aiohttp.SocketTimeoutError):
+                text = "does not answer /weight_info: it is loading weights, or it hangs; restart it if this lasts"
+                raise CoreSilent(text) from error
+            raise
+
+    async def optional(self, path: str, key: str, *, seconds: float | None = None) -> Any:
         """Read one value from a route that an engine need not have. Without the route it is None."""
         try:
-            return (await self.get(path, dict)).get(key)
+            return (await self.get(path, dict, seconds=seconds)).get(key)
         except BadResponse:
             return None
 
     async def post(self, path: str, body: object = None, *, seconds: float = 600) -> bytes:
         return await self.read("POST", path, body, seconds=seconds)
 
-    async def read(self, method: str, path: str, body: object = None, *, seconds: float = 15) -> bytes:
-        return b"".join([part async for part in self.stream(method, path, body, seconds=seconds)])
+    async def read(self, method: str, path: str, body: object = None, *, seconds: float | None = None) -> bytes:
+        return b"".join([part async for part in self.stream(method, path, body, seconds=seconds or ANSWER_SECONDS)])
 
     async def stream(self, method: str, path: str, body: object, *, seconds: float) -> AsyncGenerator[bytes, None]:
         """Yield the response's bytes. Closing this early closes the connection, which is how a generation is aborted."""

@@ -6,9 +6,9 @@ A reply comes from one version and one attempt: once a token has been yielded, a
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
 from contextlib import aclosing, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from ..conversation import Refusal
 from .client import COMPLETIONS, READ_TIMEOUT_SECONDS, BadResponse, EngineError, decode
@@ -18,6 +18,8 @@ from .routing import Route
 from .state import Engine, FleetView
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 ATTEMPTS = 4
 """A call that fails this often may itself be the cause. Refused connections and aborts do not count."""
@@ -88,11 +90,11 @@ class Dispatch:
                 self.queued_seconds += time.monotonic() - began
 
     def _choose(self, generation: Generation, engines: Sequence[Engine], tried: set[str]) -> tuple[Engine, Route]:
-        """Prefer engines not yet tried, then those not backing off, then decoders. The router picks among the best."""
+        """Prefer engines not yet tried, then those not in doubt, then decoders. The router picks among the best."""
         if len(self._view.engines) == 1:
             return engines[0], Route(engines[0].url)
         now = time.monotonic()
-        ranks = [(engine.url in tried, engine.backoff_until > now, engine.role == "prefill") for engine in engines]
+        ranks = [(engine.url in tried, engine.is_in_doubt(now), engine.role == "prefill") for engine in engines]
         best = min(ranks)
         loads = {engine.url: engine.load for engine, rank in zip(engines, ranks, strict=True) if rank == best}
         route = self._view.router.choose(generation, self.version, loads)
@@ -146,7 +148,7 @@ class Dispatch:
         After a failure there are none, and the decoder runs the prompt itself.
         """
         engine, route = self._choose(generation, prefillers, set())
-        if engine.backoff_until > time.monotonic():
+        if engine.is_in_doubt(time.monotonic()):
             return {}
         served = engine.status.serves[self.version]
         body = request_body(generation, served) | {"stream": False, "stream_options": None, "max_tokens": 1}
@@ -191,12 +193,18 @@ async def _read_whole(engine: Engine, body: dict[str, Any]) -> bytes:
 
 
 async def _next_part(engine: Engine, parts: AsyncGenerator[bytes, None]) -> bytes | None:
-    """Read with no deadline. `FleetView.update` sets one if the engine stays down with its connection open."""
+    part = await _unless_down(engine, anext(parts, None))
+    engine.parts_received += 1
+    return part
+
+
+async def _unless_down(engine: Engine, read: Awaitable[T]) -> T:
+    """Read with no deadline. `FleetView.update` sets one if the engine hangs, or stays down with its connection open."""
     try:
         async with asyncio.timeout(None) as timeout:
             engine.pending_reads.add(timeout)
             try:
-                return await anext(parts, None)
+                return await read
             finally:
                 engine.pending_reads.discard(timeout)
     except TimeoutError:
@@ -205,5 +213,7 @@ async def _next_part(engine: Engine, parts: AsyncGenerator[bytes, None]) -> byte
 
 async def _confirm_weights(engine: Engine, served: ServedVersion) -> None:
     """A request cannot name full weights, and an engine that has restarted answers with the base model's."""
-    if served.label is not None and await engine.client.weight_label() != served.label:
+    if served.label is None:
+        return
+    if await _unless_down(engine, engine.client.weight_label(seconds=READ_TIMEOUT_SECONDS)) != served.label:
         raise BadResponse("no longer holds the version's weights", 503)

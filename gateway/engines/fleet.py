@@ -54,13 +54,21 @@ class Fleet:
 
     def outage(self) -> str | None:
         """Why calls to the live version get no answer just now, if they get none. A weight swap counts too."""
-        if problem := self._view.problem():
-            return problem
-        return None if self._view.serving(self._view.live) else "the engines were swapping weights"
+        view = self._view
+        if view.problem() or not view.serving(view.live):
+            return view.explain(view.live)
+        # A client may give up on a hung engine long before the engine is known to hang.
+        silent = [engine.url for engine in view.serving(view.live) if engine.status.silent]
+        return f"engine {silent[0]} had stopped sampling" if silent else None
 
     def report(self) -> dict[str, Any]:
-        warnings = [text for text in (self._urls_file_problem, *self._view.warnings()) if text]
-        return {"problem": self._view.problem(), "warnings": warnings, "engines": self._view.describe_engines()}
+        view = self._view
+        return {
+            "problem": view.problem(),
+            "waiting_for": view.waiting_for(),
+            "warnings": [text for text in (self._urls_file_problem, *view.warnings()) if text],
+            "engines": view.describe_engines(),
+        }
 
     async def context_limit(self) -> int:
         """The smallest context length among the engines. Waits until one of them has reported its own."""

@@ -67,6 +67,10 @@ class Leader:
         for url, reconciler in self._reconcilers.items():
             reconciler.want(self._wanted, live=state.live, prefix=state.prefix, full=self._full_weights)
             reconciler.in_use = any(url in lease.calls for lease in leases)
+            reconciler.watchdog.observe(
+                calls=sum(lease.calls.get(url, 0) for lease in leases),
+                parts_received=sum(lease.parts_received.get(url, 0) for lease in leases),
+            )
             if release and promoted and release != self._release:
                 reconciler.allow_retry(release.version)
         if release != self._release:
@@ -150,7 +154,7 @@ class Leader:
                 refuses={version for version in self._wanted if not reconciler.may_try(version)},
             )
             for url, reconciler in sorted(self._reconcilers.items(), key=lambda item: roles.get(item[0]) == "prefill")
-            if reconciler.probed
+            if reconciler.probed and not reconciler.watchdog.problem
         ]
         pinned = {version for lease in leases for version in lease.pinned}
         waiting = {live if version is None else version for lease in leases for version in lease.waiting}

@@ -10,7 +10,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -18,14 +18,14 @@ from forgeway.settings import EngineSettings
 from forgeway.types import Probe
 
 from ..text import Codec
-from .client import COMPLETIONS, BadResponse, EngineClient, EngineError, decode
+from .client import COMPLETIONS, BadResponse, CoreSilent, EngineClient, EngineError, decode
 from .completions import ChunkReader
 from .records import Logprobs
 
 PROMPT = "A list of words that have nothing in common: lantern, seven, quietly,"
 ASSUMED_LIMIT = 32768
-_CACHE_TOKENS = 300
-"""More than a block of any cache: vLLM's are up to 128 tokens, LMCache's 256."""
+CACHE_LENGTHS = (300, 900, 2700, 8100)
+"""Only whole blocks are cached. A block is mostly 256 tokens or fewer, but for a hybrid model it can be thousands."""
 _NOISE = 1e-3
 
 
@@ -61,6 +61,8 @@ async def read_models(client: EngineClient, model: str) -> tuple[ModelCard, set[
 
 
 def explain_outage(error: Exception, settings: EngineSettings) -> str:
+    if isinstance(error, CoreSilent):
+        return str(error)
     if isinstance(error, EngineError) and error.status in (401, 403):
         return f"{error}; set engine.api_key to its --api-key"
     start = "start it with `forgeway engine`" if settings.built_in else "start it"
@@ -100,9 +102,9 @@ async def run_all(client: EngineClient, base: ModelCard, codec: Codec, model: st
             (found.warnings if found.logprobs == "unknown" else found.faults).append(problem)
         found.built_in = await is_built_in(client)
         if not found.built_in:  # its cache is our own, and on a CPU this probe takes seconds
-            isolated = await is_cache_isolated(client, base, prompt)
-            if problem := ISOLATION_PROBLEMS[isolated]:
-                (found.warnings if isolated is None else found.faults).append(problem)
+            cache = await probe_cache(client, base, prompt)
+            if problem := CACHE_PROBLEMS[cache.kind]:
+                (found.faults if cache.kind == "leaky" else found.warnings).append(problem)
     except EngineError as error:
         if error.status in (None, 503) and retries:
             await asyncio.sleep(0.5)
@@ -163,17 +165,26 @@ async def kind_of_logprobs(client: EngineClient, model: str, prompt: list[int]) 
     return "raw" if 0.75 < ratio < 1.25 else "unknown"
 
 
-ISOLATION_PROBLEMS: dict[bool | None, str | None] = {
-    True: None,
-    False: "reuses cached KV across cache salts, so one version would read another's; "
+CacheKind = Literal["isolated", "leaky", "unreported", "unused"]
+CACHE_PROBLEMS: dict[CacheKind, str | None] = {
+    "isolated": None,
+    "leaky": "reuses cached KV across cache salts, so one version would read another's; "
     "use a KV connector that keys on vLLM's block hashes, such as MooncakeStoreConnector, or none",
-    None: "does not report cached tokens, so its cache cannot be shown to keep versions apart; "
+    "unreported": "does not report cached tokens, so its cache cannot be shown to keep versions apart; "
     "start it with --enable-prompt-tokens-details",
+    "unused": "does not reuse a prompt that it has just read, so its cache cannot be shown to keep versions apart; "
+    "start it with --enable-prefix-caching",
 }
 
 
-def unseen_prompt(base: ModelCard, words: Sequence[int]) -> list[int]:
-    length = min(_CACHE_TOKENS, (base.max_model_len or ASSUMED_LIMIT) - 2)
+class CacheProbe(NamedTuple):
+    kind: CacheKind
+    tokens: int
+    """The length of prompt that showed it."""
+
+
+def unseen_prompt(base: ModelCard, words: Sequence[int], tokens: int = CACHE_LENGTHS[0]) -> list[int]:
+    length = min(tokens, (base.max_model_len or ASSUMED_LIMIT) - 2)
     return [secrets.choice(words) for _ in range(length)]
 
 
@@ -182,14 +193,25 @@ async def cached_tokens(client: EngineClient, model: str, prompt: list[int], sal
     return cached if isinstance(cached, int) else None
 
 
-async def is_cache_isolated(client: EngineClient, base: ModelCard, words: Sequence[int]) -> bool | None:
-    """Each version has a salt of its own, so a cache that honours salts keeps versions apart."""
-    prompt, salt = unseen_prompt(base, words), secrets.token_hex(8)
-    cold = await cached_tokens(client, base.id, prompt, salt)
-    # Connectors store in the background; the repeat gives them time to.
-    warm = await cached_tokens(client, base.id, prompt, salt)
-    other = await cached_tokens(client, base.id, prompt, secrets.token_hex(8))
-    return None if cold or warm is None else not other
+async def probe_cache(client: EngineClient, base: ModelCard, words: Sequence[int]) -> CacheProbe:
+    """Each version has a salt of its own, so a cache that honours salts keeps versions apart.
+
+    A miss under another salt proves that only if the same salt hits, so the prompt grows until it does.
+    """
+    for tokens in CACHE_LENGTHS:
+        prompt, salt = unseen_prompt(base, words, tokens), secrets.token_hex(8)
+        cold = await cached_tokens(client, base.id, prompt, salt)
+        # Connectors store in the background; the repeat gives them time to.
+        warm = await cached_tokens(client, base.id, prompt, salt)
+        if cold or warm is None:
+            return CacheProbe("unreported", tokens)
+        if await cached_tokens(client, base.id, prompt, secrets.token_hex(8)):
+            return CacheProbe("leaky", tokens)
+        if warm:
+            return CacheProbe("isolated", tokens)
+        if len(prompt) < tokens:  # The context holds no longer one.
+            break
+    return CacheProbe("unused", tokens)
 
 
 async def score(client: EngineClient, model: str, ids: list[int]) -> list[float]:

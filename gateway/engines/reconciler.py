@@ -3,13 +3,17 @@
 A version is reported as served only after its logprobs on this engine have matched the trainer's. Before its first
 adapter, the engine must also apply that version's canary. After an outage, everything known about the engine is
 discarded and it is probed again: it may have restarted and lost its weights.
+
+Every wait on the engine has a limit, and is named in its status. No check of its health waits for its core, which a load
+of weights can keep busy for minutes.
 """
 
 import asyncio
 import logging
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from forgeway.settings import Settings
@@ -18,8 +22,9 @@ from forgeway.up.children import has_parent
 
 from ..text import Codec
 from . import probes, weight_swap
-from .client import EngineClient, EngineError
-from .records import EngineStatus, ServedVersion
+from .client import LOAD_SECONDS, EngineClient, EngineError
+from .records import EngineState, EngineStatus, ServedVersion
+from .watchdog import Watchdog
 from .weight_swap import LABEL_PREFIX, LoadFailed
 
 log = logging.getLogger(__name__)
@@ -48,6 +53,9 @@ class EngineReconciler:
         self._prefix = ""
         self._full_weights = False
         self._problem: str | None = None
+        self._waiting_for: str | None = None
+        self.watchdog = Watchdog(client, settings.engine.hang_seconds)
+        """It outlives a reset: an engine that hangs must not get calls again merely because it has reconnected."""
         self._may_be_loading = True
         """True until it answers, and again after a refused connection. A loading engine listens, but is silent."""
         self.inherited: EngineStatus | None = None
@@ -97,10 +105,14 @@ class EngineReconciler:
         return self._base is not None and (self._probe_results is not None or self.weights is None)
 
     def status(self) -> EngineStatus:
+        waiting_for = self._waiting_for and self._about_engine(self._waiting_for)
+        if self._base is not None and (hang := self.watchdog.problem):
+            return EngineStatus(state="down", problem=self._about_engine(hang), waiting_for=waiting_for, silent=True)
         if self.inherited is not None:
             return self.inherited
         if self._base is None:
-            return EngineStatus(state="down" if self._problem else "starting", problem=self._problem)
+            state: EngineState = "down" if self._problem or waiting_for else "starting"
+            return EngineStatus(state=state, problem=self._problem, waiting_for=waiting_for)
         if not self.probed and time.monotonic() - self._connected_at < PROBE_SECONDS:
             return EngineStatus()
         found = self._probe_results or probes.ProbeResults()
@@ -116,6 +128,8 @@ class EngineReconciler:
             logprobs=found.logprobs,
             problem=self._about_engine("holds another experiment's weights; restart it") if foreign else None,
             warnings=[self._about_engine(text) for text in warnings if text],
+            waiting_for=waiting_for,
+            silent=self.watchdog.silent,
         )
 
     def _serves(self, base: str) -> dict[int, ServedVersion]:
@@ -137,6 +151,9 @@ class EngineReconciler:
                 base = await self._connect()
                 async with asyncio.TaskGroup() as tasks:
                     tasks.create_task(self._check_health(base))
+                    tasks.create_task(self._check_label())
+                    # A request to an engine that has no weights would crash it.
+                    tasks.create_task(self.watchdog.watch(base.id, may_probe=lambda: self.weights is not None))
                     tasks.create_task(self._reconcile(base))
             except* _Restarted:
                 log.warning("%s", self._about_engine("has restarted"))
@@ -152,14 +169,17 @@ class EngineReconciler:
             await asyncio.sleep(pause)
 
     def _report_down(self, error: Exception) -> None:
-        level, text = logging.WARNING, probes.explain_outage(error, self._settings.engine)
         self._may_be_loading |= isinstance(error, EngineError) and error.unsent
         # The stack that runs this gateway also starts the built-in engine, and starts it again after a crash.
         if self._may_be_loading and self._settings.engine.built_in and has_parent.is_set():
-            level, text = logging.INFO, "is starting; it answers once it has loaded the model"
+            if self._waiting_for is None:
+                log.info("%s", self._about_engine("is starting; it answers once it has loaded the model"))
+            self._problem, self._waiting_for = None, "to start and load the model"
+            return
+        problem = self._about_engine(probes.explain_outage(error, self._settings.engine))
         if self._problem is None:
-            log.log(level, "%s", self._about_engine(text))
-        self._problem = self._about_engine(text)
+            log.warning("%s", problem)
+        self._problem = problem
 
     async def _connect(self) -> probes.ModelCard:
         base, self._loaded = await probes.read_models(self._client, self._settings.model)
@@ -170,25 +190,32 @@ class EngineReconciler:
             self.weights = int(number)
         if self._full_weights and self.weights is not None and await self._client.optional("/is_paused", "is_paused"):
             await self._client.post("/resume")  # The previous leader died just as it began a swap.
-        if self._problem:
+        if self._problem or self._waiting_for:
             log.info("%s", self._about_engine("answers"))
-        self._base, self._problem, self._connected_at = base, None, time.monotonic()
+        self._base, self._connected_at = base, time.monotonic()
+        self._problem = self._waiting_for = None
         self._may_be_loading = False
         return base
 
     async def _check_health(self, base: probes.ModelCard) -> None:
-        """Raise `_Restarted` once the engine has lost an adapter, changed its label by itself, or changed its model."""
+        """Raise `_Restarted` once the engine has lost an adapter or changed its model."""
         while True:
             await asyncio.sleep(CHECK_SECONDS)
-            # Loads and swaps go on while the requests below are in flight, so note what was true before them.
-            before, swapped_at = self._adapter_names(), self.swapped_at
+            before = self._adapter_names()  # Loads go on while the request is in flight.
             card, loaded = await probes.read_models(self._client, self._settings.model)
-            label = await self._client.weight_label() if self._label else None
             lost = (before & self._adapter_names()) - loaded
-            relabelled = label != self._label and not self.swapping_to and swapped_at == self.swapped_at
-            if lost or relabelled or (card.id, card.max_model_len) != (base.id, base.max_model_len):
+            if lost or (card.id, card.max_model_len) != (base.id, base.max_model_len):
                 raise _Restarted
             self._wake.set()
+
+    async def _check_label(self) -> None:
+        """Raise `_Restarted` once the label of the engine's weights has changed by itself."""
+        while self._label is not None:
+            await asyncio.sleep(CHECK_SECONDS)
+            swapped_at = self.swapped_at  # A whole swap may pass while the request is in flight.
+            label = await self._client.weight_label(seconds=LOAD_SECONDS)
+            if label != self._label and not self.swapping_to and swapped_at == self.swapped_at:
+                raise _Restarted
 
     async def _reconcile(self, base: probes.ModelCard) -> None:
         while True:
@@ -206,7 +233,8 @@ class EngineReconciler:
             await self._wake.wait()
 
     async def _probe(self, base: probes.ModelCard) -> None:
-        self._probe_results = await probes.run_all(self._client, base, self._codec, self._settings.model)
+        with self._wait("to answer its first probes"):
+            self._probe_results = await probes.run_all(self._client, base, self._codec, self._settings.model)
         for text in (*self._probe_results.faults, *self._probe_results.warnings):
             log.warning("%s", self._about_engine(text))
 
@@ -218,9 +246,11 @@ class EngineReconciler:
             try:
                 self._require_no_fault(version)
                 if version.probe.canary_logprobs and not self._passed_canary:
-                    await weight_swap.verify_canary(self._client, base, version)
+                    with self._wait(f"to apply the canary adapter of version {number}"):
+                        await weight_swap.verify_canary(self._client, base, version)
                     self._passed_canary = True
-                await weight_swap.load_adapter(self._client, version)
+                with self._wait(f"to load version {number}"):
+                    await weight_swap.load_adapter(self._client, version)
                 self._loaded.add(version.name)
                 await self._verify(base, version)
             except LoadFailed as failure:
@@ -232,22 +262,24 @@ class EngineReconciler:
         self._adapters = {number: version for number, version in self._adapters.items() if number in self._wanted}
         for name in self._loaded - self._adapter_names():
             if name.startswith(self._prefix):
-                await weight_swap.unload_adapter(self._client, name)
+                with self._wait(f"to unload the adapter {name}"):
+                    await weight_swap.unload_adapter(self._client, name)
                 self._loaded.discard(name)
 
     async def _swap_full_weights(self, base: probes.ModelCard, version: Version) -> None:
         """Wait for the engine's calls to end, replace its weights, verify them, and only then label them."""
-        engine = self._settings.engine
         try:
             if self._label is None:
                 raise LoadFailed(weight_swap.NO_SWAP_ROUTES)
             self._require_no_fault(version)
-            give_up = time.monotonic() + DRAIN_SECONDS
-            while self.in_use and time.monotonic() < give_up:
-                await asyncio.sleep(0.02)
+            await self._drain(version)
+            if self.watchdog.problem:  # It could not be paused, and the other engines' swaps would wait for it.
+                self.swapping_to = None
+                return
             self.weights, self._label = None, weight_swap.UNVERIFIED_LABEL
             path, drained = version.path or base.root or base.id, not self.in_use
-            await weight_swap.replace_weights(self._client, path, drained=drained, shared_cache=engine.shared_cache)
+            with self._wait(f"to load version {version.version}"):
+                await weight_swap.replace_weights(self._client, path, self._settings.engine, drained=drained)
             await self._verify(base, version)
             if self._probe_results is None:
                 await self._probe(base)
@@ -261,6 +293,14 @@ class EngineReconciler:
             self._refused.pop(version.version, None)
         self.swapping_to, self.swapped_at = None, time.monotonic()
 
+    async def _drain(self, version: Version) -> None:
+        give_up, minutes = time.monotonic() + DRAIN_SECONDS, DRAIN_SECONDS / 60
+        with self._wait(f"to drain for version {version.version}; its calls get {minutes:g} minutes to end"):
+            while self.in_use and time.monotonic() < give_up:
+                await asyncio.sleep(0.02)
+        if self.in_use:
+            log.warning("%s", self._about_engine(f"has not drained in {minutes:g} minutes, so its calls are aborted"))
+
     async def _sync_draft(self) -> None:
         """Load the live version's draft model for speculative decoding, once for each version."""
         live = self._wanted.get(self._live)
@@ -272,7 +312,8 @@ class EngineReconciler:
         if not has_draft or (self._probe_results and self._probe_results.built_in):
             return
         try:
-            await weight_swap.load_draft(self._client, folder)
+            with self._wait(f"to load the draft of version {live.version}"):
+                await weight_swap.load_draft(self._client, folder)
             self._draft_problem = None
         except LoadFailed as failure:
             if self._draft_problem is None:
@@ -281,7 +322,17 @@ class EngineReconciler:
 
     async def _verify(self, base: probes.ModelCard, version: Version) -> None:
         tolerance = self._settings.engine.probe_tolerance
-        await weight_swap.verify(self._client, base, version, tolerance=tolerance, earlier=self._previous_probe)
+        with self._wait(f"to score the probe of version {version.version}"):
+            await weight_swap.verify(self._client, base, version, tolerance=tolerance, earlier=self._previous_probe)
+
+    @contextmanager
+    def _wait(self, what: str) -> Iterator[None]:
+        """Name the wait in the engine's status. `what` completes "waiting for engine URL …"."""
+        self._waiting_for = what
+        try:
+            yield
+        finally:
+            self._waiting_for = None
 
     def _adapter_names(self) -> set[str]:
         return {version.name for version in self._adapters.values()}

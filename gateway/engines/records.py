@@ -8,6 +8,7 @@ from typing import Literal
 import msgspec
 
 Role = Literal["decode", "prefill"]
+EngineState = Literal["starting", "up", "swapping", "down"]
 Logprobs = Literal["processed", "raw", "logits", "unknown"]
 
 
@@ -24,7 +25,7 @@ class ServedVersion(msgspec.Struct):
 class EngineStatus(msgspec.Struct, kw_only=True):
     """What the leader publishes about one engine."""
 
-    state: Literal["starting", "up", "swapping", "down"] = "starting"
+    state: EngineState = "starting"
     serves: dict[int, ServedVersion] = {}
     refused: dict[int, str] = {}
     """The versions that it failed to load, each with the reason."""
@@ -32,6 +33,10 @@ class EngineStatus(msgspec.Struct, kw_only=True):
     logprobs: Logprobs = "unknown"
     problem: str | None = None
     warnings: list[str] = []
+    waiting_for: str | None = None
+    """A step in progress that is no fault, as words that complete "waiting for …"."""
+    silent: bool = False
+    """It has just left a probe unanswered, with no sign of work. If its state is `down` too, it hangs."""
 
 
 class Lease(msgspec.Struct, kw_only=True):
@@ -46,3 +51,5 @@ class Lease(msgspec.Struct, kw_only=True):
     """The versions that calls have recently asked for by number."""
     waiting: list[int | None]
     """The versions that calls are waiting for; None is the live one."""
+    parts_received: dict[str, int] = {}
+    """By engine, a count that grows whenever a call gets part of a reply. It shows that the engine is at work."""

@@ -40,6 +40,9 @@ class Engine:
     last_failure: str = ""
     backoff_until: float = 0.0
     last_up_at: float = field(default_factory=time.monotonic)
+    waiting_since: float = 0.0
+    """When the wait that its status names began."""
+    parts_received: int = 0
     pending_reads: set[asyncio.Timeout] = field(default_factory=set)
 
     def record_failure(self, text: str) -> None:
@@ -47,9 +50,17 @@ class Engine:
         self.last_failure = f"engine {self.url} {text}; see its log"
         self.backoff_until = time.monotonic() + min(0.1 * 2 ** min(self.failures, 7), 10)
 
+    def is_in_doubt(self, now: float) -> bool:
+        return self.backoff_until > now or self.status.silent
+
     def problem(self, version: int) -> str | None:
         failure = self.last_failure if self.failures >= FAILURES_TO_REPORT else None
         return self.status.problem or self.status.refused.get(version) or failure
+
+    def waiting_for(self) -> str | None:
+        if self.status.waiting_for:
+            return f"{self.status.waiting_for} ({time.monotonic() - self.waiting_since:.0f} s so far)"
+        return f"engine {self.url} to answer its first probes" if self.status.state == "starting" else None
 
 
 class FleetView:
@@ -89,13 +100,15 @@ class FleetView:
         for url, engine in self.engines.items():
             status = statuses.get(url) or EngineStatus()
             changed |= status != engine.status
+            if status.waiting_for != engine.status.waiting_for:
+                engine.waiting_since = now
             if status.state != engine.status.state:
                 engine.failures, engine.backoff_until = 0, 0.0
             engine.status = status
             engine.load.other_gateways = sum(lease.calls.get(url, 0) for lease in others)
             if status.state != "down":
                 engine.last_up_at = now
-            elif now - engine.last_up_at > STALL_SECONDS:
+            elif status.silent or now - engine.last_up_at > STALL_SECONDS:
                 for timeout in engine.pending_reads:
                     if not timeout.expired():
                         timeout.reschedule(0)
@@ -122,6 +135,7 @@ class FleetView:
             versions=sorted({self.live, *self.running, *pinned}),
             pinned=sorted(pinned),
             waiting=list(self.waiting),
+            parts_received={url: engine.parts_received for url, engine in self.engines.items()},
         )
 
     def serving(self, version: int) -> list[Engine]:
@@ -139,17 +153,27 @@ class FleetView:
         return swapping or any(served.label for status in statuses for served in status.serves.values())
 
     def problem(self) -> str | None:
-        """What keeps calls to the live version from being served, if anything does."""
+        """The fault that keeps calls to the live version from being served, if one does. A normal wait is none."""
         serving = self.serving(self.live)
         if any(engine.failures < FAILURES_TO_REPORT for engine in serving):
             return None
-        return None if not serving and self.will_serve(self.live) else self.explain(self.live)
+        return None if not serving and self.will_serve(self.live) else self._fault(self.live)
+
+    def waiting_for(self) -> str | None:
+        """The step on an engine that holds calls up, as words that complete "waiting for …"."""
+        if all(self.serving(self.live if version is None else version) for version in (None, *+self.waiting)):
+            return None
+        return next(filter(None, (engine.waiting_for() for engine in self._listed())), None)
 
     def explain(self, version: int) -> str:
         """Why no engine serves the version."""
-        problems = [problem for engine in self._listed() if (problem := engine.problem(version))]
-        starting = [f"engine {engine.url} is being checked; see its log" for engine in self._listed()]
-        return (problems or starting or ["no engine is listed; add one to engine.urls_file"])[0]
+        wait = self.waiting_for() or f"an engine to load version {version}"
+        return self._fault(version) or f"the gateway is waiting for {wait}"
+
+    def _fault(self, version: int) -> str | None:
+        if not self._listed():
+            return "no engine is listed; add one to engine.urls_file"
+        return next(filter(None, (engine.problem(version) for engine in self._listed())), None)
 
     def warnings(self) -> list[str]:
         problem = self.problem()
@@ -168,6 +192,7 @@ class FleetView:
                 "versions": sorted(engine.status.serves),
                 "calls": engine.load.calls,
                 "context_limit": engine.status.context_limit,
+                "waiting_for": engine.waiting_for(),
             }
             for url, engine in self.engines.items()
         ]

@@ -9,9 +9,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from forgeway.settings import EngineSettings
 from forgeway.types import CANARY_FOLDER, Probe, Version
 
-from .client import BadResponse, EngineClient
+from .client import LOAD_SECONDS, BadResponse, EngineClient
 from .probes import ModelCard, compare_canary, compare_with_trainer, score
 
 LABEL_PREFIX = "forgeway:"
@@ -27,7 +28,8 @@ class LoadFailed(Exception):
 
 async def load_adapter(client: EngineClient, version: Version) -> None:
     try:
-        await client.post("/v1/load_lora_adapter", {"lora_name": version.name, "lora_path": version.path})
+        request = {"lora_name": version.name, "lora_path": version.path}
+        await client.post("/v1/load_lora_adapter", request, seconds=LOAD_SECONDS)
     except BadResponse as error:
         if error.status == 400 and "already" in error.detail:
             return
@@ -45,16 +47,16 @@ async def unload_adapter(client: EngineClient, name: str) -> None:
         await client.post("/v1/unload_lora_adapter", {"lora_name": name})
 
 
-async def replace_weights(client: EngineClient, path: str, *, drained: bool, shared_cache: bool) -> None:
+async def replace_weights(client: EngineClient, path: str, settings: EngineSettings, *, drained: bool) -> None:
     """Pause, reload and resume. After a failure it stays paused: it has no weights, so a request would crash it."""
     # Salts keep the versions apart anyway, and clearing a shared cache would empty it for the other engines too.
-    options = f"mode={'wait' if drained else 'abort'}&clear_cache={'false' if shared_cache else 'true'}"
+    options = f"mode={'wait' if drained else 'abort'}&clear_cache={'false' if settings.shared_cache else 'true'}"
     with _as_load_failure("cannot be paused", "see its log"):
-        await client.post(f"/pause?{options}")
+        await client.post(f"/pause?{options}", seconds=settings.hang_seconds)
         await set_label(client, UNVERIFIED_LABEL)
     with _as_load_failure("cannot load the weights", f"the checkpoint must be whole, and {_SEES_FOLDER}"):
         request = {"method": "reload_weights", "kwargs": {"weights_path": path}}
-        await client.post("/collective_rpc", request, seconds=3600)
+        await client.post("/collective_rpc", request, seconds=LOAD_SECONDS)
     await client.post("/resume")
 
 
@@ -66,7 +68,7 @@ async def load_draft(client: EngineClient, folder: Path) -> None:
     """The policy checks every drafted token, so a draft can be swapped under running calls."""
     with _as_load_failure("cannot swap its draft", "start it as `forgeway engine --print-vllm-command` prints"):
         request = {"method": "reload_draft_weights", "kwargs": {"weights_path": str(folder)}}
-        await client.post("/collective_rpc", request)
+        await client.post("/collective_rpc", request, seconds=LOAD_SECONDS)
 
 
 async def verify(

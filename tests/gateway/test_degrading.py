@@ -86,6 +86,7 @@ async def test_when_postgres_hangs_every_request_ends_in_a_retryable_error(
 
 async def test_a_stall_is_named_in_status_and_in_the_log(settings, monkeypatch, caplog):
     assert background.STALL_SECONDS + 2 * background.WATCH_SECONDS <= 60
+    caplog.set_level("INFO", background.log.name)
     monkeypatch.setattr(background, "STALL_SECONDS", 0.2)
     monkeypatch.setattr(background, "WATCH_SECONDS", 0.1)
     async with gateway_here(settings) as http:
@@ -94,6 +95,8 @@ async def test_a_stall_is_named_in_status_and_in_the_log(settings, monkeypatch, 
             group = (await http.post("/api/groups", json={"task": "t"}, headers=ADMIN)).json()
             await until(lambda: f"training waits for the group at the head ({group['id']}" in caplog.text)
             assert group["id"] in (await http.get("/api/status", headers=ADMIN)).json()["waiting_for"]
+    levels = {record.message[:28]: record.levelname for record in caplog.records}
+    assert (levels["training waits for a trainer"], levels["training waits for the group"]) == ("WARNING", "INFO")
 
 
 def test_sigterm_takes_no_new_call_and_ends_those_in_flight(start_gateway):

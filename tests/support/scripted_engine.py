@@ -2,6 +2,9 @@
 
 Weights are a name: logprobs are a hash of that name and the ids. `save_scripted_version` writes such weights. A folder
 from a real trainer works too: its probe is then answered by the real model, which should be tiny.
+
+As in vLLM 0.32, one core samples, loads weights and answers the routes about them, and it does one thing at a time.
+`/health`, `/v1/models` and `/metrics` answer without it. A paused core queues new requests.
 """
 
 import asyncio
@@ -10,6 +13,7 @@ import math
 import threading
 import zlib
 from collections import deque
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -22,7 +26,6 @@ from forgeway.types import Probe
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BASE = "base"
-BLOCK = 16
 PROBE_IDS = list(range(100, 132))
 
 
@@ -67,10 +70,15 @@ class ScriptedEngine:
     raw_logprobs.  no_lora: runtime loading is off.  blind: it does not see the weights folder.
     inert: new weights load and change nothing.  leaky_cache: the cache ignores salts and adapters.
     cut_probe: the next probe's connection breaks.  other_tokenizer.
-    bad_speculation: every second sampled token has a wrong logprob.
+    bad_speculation: every second sampled token has a wrong logprob.  hung: the core stands still.
+    no_metrics.  no_cache: prefix caching is off.
+
+    `block` is the size of its cache's blocks. `slots` is how many requests run at once; the others, probes too, queue.
     """
 
-    def __init__(self, model=SMOLLM2, max_model_len=8192, *, faults=(), port=0, shared_cache=None):
+    def __init__(
+        self, model=SMOLLM2, max_model_len=8192, *, faults=(), port=0, shared_cache=None, block=16, slots=None
+    ):
         self.model = str(model)
         self.max_model_len = max_model_len
         self.faults = set(faults)
@@ -85,6 +93,10 @@ class ScriptedEngine:
         self.running = 0
         self.aborted = 0
         """Calls whose client left before their end."""
+        self.may_load = True
+        """While it is False, a load of weights or of an adapter keeps the core busy."""
+        self._block = block
+        self._slots = asyncio.Semaphore(slots) if slots else nullcontext()
         self._shared_cache = shared_cache
         self._replies = deque()
         self._forget()
@@ -122,6 +134,9 @@ class ScriptedEngine:
         self.draft = None
         self.adapters = {}
         self.paused = False
+        self.loading = False
+        self._aborting = False
+        self._sampled = 0
         self._label = "default"
         self._cache = set() if self._shared_cache is None else self._shared_cache
         self._runner = None
@@ -157,24 +172,49 @@ class ScriptedEngine:
             return web.json_response({"detail": "Not Found"}, status=404)
         if request.method == "POST":
             self.log.append((path, body))
-        return await self._manage(path, body)
+        if path == "/version":
+            return _json({"version": "0.32.0"})
+        if path == "/metrics":
+            values = {"num_requests_running": self.running, "generation_tokens_total": self._sampled}
+            lines = [f'vllm:{name}{{engine="0"}} {value}\n' for name, value in values.items()]
+            return web.Response(text="" if "no_metrics" in self.faults else "".join(lines))
+        await self._core()
+        # The core finishes what it has begun, even if the client leaves.
+        return await asyncio.shield(self._manage(path, body, request.query))
 
-    async def _manage(self, path, body):
+    async def _core(self):
+        while self.loading or "hung" in self.faults:
+            await asyncio.sleep(0.01)
+
+    async def _step(self, seconds):
+        """Sample one token. Returns False if the request was aborted instead."""
+        if seconds:
+            await asyncio.sleep(seconds)
+        await self._core()
+        self._sampled += 1
+        return not self._aborting
+
+    async def _manage(self, path, body, query):
+        if path in ("/v1/load_lora_adapter", "/collective_rpc"):
+            while not self.may_load and self._runner:
+                self.loading = True
+                await asyncio.sleep(0.01)
+            self.loading = False
         match path:
-            case "/version":
-                return _json({"version": "0.32.0"})
-            case "/metrics":
-                return web.Response(text=f'vllm:num_requests_running{{engine="0"}} {self.running}\n')
             case "/weight_info":
                 return _json({"weight_version": self._label})
             case "/is_paused":
                 return _json({"is_paused": self.paused})
             case "/update_weight_version":
                 self._label = body["new_version"]
-            case "/pause" | "/resume":
-                self.paused = path == "/pause"
+            case "/pause":
+                self.paused, self._aborting = True, query.get("mode", "abort") == "abort"
                 while self.paused and self.running:
                     await asyncio.sleep(0.01)
+                if query.get("clear_cache") != "false":
+                    self._cache.clear()
+            case "/resume":
+                self.paused = self._aborting = False
             case "/v1/load_lora_adapter":
                 if body["lora_name"] in self.adapters:
                     return _error(400, f"The lora adapter '{body['lora_name']}' has already been loaded.")
@@ -208,11 +248,15 @@ class ScriptedEngine:
         return scripted.read_text() if scripted.exists() else Path(folder)
 
     async def _complete(self, request, body):
+        async with self._slots:
+            while self.paused:
+                await asyncio.sleep(0.01)
+            return await self._run(request, body)
+
+    async def _run(self, request, body):
         prompt, is_probe = body["prompt"], body.get("user") == "forgeway-probe"
         if isinstance(prompt, str):
             prompt = body["prompt"] = self.encode(prompt)[:: -1 if "other_tokenizer" in self.faults else 1]
-        if self.paused:
-            return _error(503, "the engine is paused")
         if self.weights is None:
             self.faults.add("down")
             return _error(500, "EngineCore encountered an issue")
@@ -251,6 +295,7 @@ class ScriptedEngine:
     async def _answer(self, request, body, weights, reply):
         if reply.delay:
             await asyncio.sleep(reply.delay)
+        await self._core()
         if reply.status != 200:
             return _error(reply.status, "scripted failure")
         prompt = body["prompt"]
@@ -264,8 +309,9 @@ class ScriptedEngine:
             response = web.StreamResponse(headers={"content-type": "text/event-stream"})
             await response.prepare(request)
             for at, token in enumerate(ids or [None]):
-                if reply.token_delay:
-                    await asyncio.sleep(reply.token_delay)
+                if not await self._step(reply.token_delay):
+                    await response.write(_event({"choices": [_choice([], [], "abort")]}))
+                    return response
                 if at == reply.cut_after:
                     request.transport.close()
                     return response
@@ -280,8 +326,9 @@ class ScriptedEngine:
                 await response.write(_event({"choices": [], "usage": usage}))
             await response.write(b"data: [DONE]\n\n")
             return response
-        if reply.token_delay:
-            await asyncio.sleep(reply.token_delay * len(ids[: reply.cut_after]))
+        for at in range(len(ids[: reply.cut_after]) if reply.token_delay else 1):
+            if not await self._step(reply.token_delay):
+                return _json({"choices": [_choice(ids[:at], logprobs[:at], "abort")]})
         if reply.cut_after is not None:
             request.transport.close()
             return web.Response()
@@ -317,8 +364,8 @@ class ScriptedEngine:
     def _cached(self, body):
         prompt, cached = body["prompt"], 0
         key = None if "leaky_cache" in self.faults else (body.get("model"), body.get("cache_salt"))
-        for end in range(BLOCK, len(prompt), BLOCK):
-            key = hash((key, *prompt[end - BLOCK : end]))
+        for end in range(self._block, 0 if "no_cache" in self.faults else len(prompt), self._block):
+            key = hash((key, *prompt[end - self._block : end]))
             cached = end if key in self._cache else cached
             self._cache.add(key)
         return cached

@@ -66,6 +66,8 @@ async def _waiting_for(
 ) -> str:
     if problem := next((one.report["problem"] for one in processes if one.report.get("problem")), None):
         return str(problem)
+    if calls_wait := next((one.report["waiting_for"] for one in processes if one.report.get("waiting_for")), None):
+        return str(calls_wait)
     if not any(one.role == "gateway" for one in processes):
         return "a gateway: none is running; start `forgeway up` or `forgeway gateway`"
     trainer = next((one.report for one in processes if one.role == "trainer"), None)
@@ -80,7 +82,9 @@ async def _waiting_for(
         )
     if not rules.may_step(await count_unpublished(tx)):
         newest = await tx.one("SELECT version, state, problem FROM _versions ORDER BY version DESC LIMIT 1")
-        return f"version {newest.version} to go live: {newest.problem or f'it is {newest.state}'}"
+        engines = [engine for one in processes for engine in one.report.get("engines", ())]
+        steps = [f"it waits for {engine['waiting_for']}" for engine in engines if engine.get("waiting_for")]
+        return f"version {newest.version} to go live: {newest.problem or next(iter(steps), f'it is {newest.state}')}"
     if rules.next_claim(queue, width) is not None:
         return "the trainer to take a batch"
     if not queue.open:

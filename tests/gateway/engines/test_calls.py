@@ -186,4 +186,5 @@ async def test_the_engine_that_the_stack_starts_is_said_to_be_starting(start, en
     monkeypatch.setattr(children.has_parent, "is_set", lambda: True)
     engine.stop()
     fleet, _ = await start(**{"engine.port": urlsplit(engine.url).port})
-    assert fleet.report()["problem"] == f"engine {engine.url} is starting; it answers once it has loaded the model"
+    assert fleet.report()["problem"] is None and not fleet.ready
+    assert fleet.report()["waiting_for"].startswith(f"engine {engine.url} to start and load the model")

@@ -44,6 +44,14 @@ async def test_each_fault_is_found_by_its_own_check_and_named_with_its_fix(
     assert not engine.adapters and not list(settings.weights_dir.iterdir())
 
 
+@pytest.mark.parametrize(
+    ("faults", "fix"), [((), None), (("leaky_cache",), "KV connector"), (("no_cache",), "--enable-prefix-caching")]
+)
+async def test_the_cache_probe_holds_with_the_large_blocks_of_hybrid_models(start, new_engine, faults, fix):
+    fleet, _ = await start(new_engine(*faults, block=4320))
+    assert [fix in warning for warning in fleet.report()["warnings"]] == [True] * len(faults)
+
+
 async def test_once_a_version_is_trained_a_finding_is_a_failure(start, new_engine, model):
     engine = new_engine(model=model)
     fleet, pool = await start(engine, model=str(model))
@@ -55,7 +63,7 @@ async def test_once_a_version_is_trained_a_finding_is_a_failure(start, new_engin
 
 async def test_the_shared_cache_and_the_prefill_handshake_are_tried_across_engines(new_settings, new_engine):
     store = set()
-    decode, prefill, apart = new_engine(shared_cache=store), new_engine(shared_cache=store), new_engine()
+    decode, prefill, apart = (new_engine(shared_cache=cache, block=528) for cache in (store, store, None))
     split = {"engine.prefill_urls": [prefill.url], "engine.shared_cache": True, "train.lora_rank": 0}
     assert await findings(new_settings({"engine.urls": [decode.url], **split})) == {}
     assert any(body.get("kv_transfer_params") for body in decode.probes)
