@@ -1,11 +1,13 @@
 """A tiny model with its own tokenizer, groups put straight into the pool, and trainers to run on them."""
 
 import asyncio
+import multiprocessing
 import os
 import random
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -163,6 +165,13 @@ def trainer_process(settings, *command, **overrides):
         finally:
             process.terminate()  # torchrun passes it on to its ranks
             process.wait(60)
+
+
+def rank_processes(count):
+    """An executor whose processes are forked from one that has imported the trainer, and has not run it."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["pytest", "forgeway.trainer.main", "transformers.models.llama.modeling_llama"])
+    return ProcessPoolExecutor(count, context)
 
 
 async def exit_status(process):

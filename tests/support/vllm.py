@@ -3,7 +3,6 @@
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from contextlib import contextmanager, suppress
@@ -18,6 +17,7 @@ from transformers import AutoTokenizer
 from forgeway.engine.vllm_command import vllm_command
 from forgeway.settings import Settings
 from forgeway.up.ports import free_port
+from tests.support.forked import start_command
 from tests.support.tiny_models import tiny_model
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -93,10 +93,18 @@ def running(command, environment, port, *, wait=True):
             process.wait()
 
 
+@contextmanager
 def running_builtin(model, *, wait=True):
     port = free_port()
-    command = [sys.executable, "-m", "forgeway", "engine", "--model", str(model), "--port", str(port)]
-    return running(command, {"FORGEWAY_CONFIG": os.devnull, "OMP_NUM_THREADS": "1"}, port, wait=wait)
+    environment = os.environ | {"FORGEWAY_CONFIG": os.devnull, "OMP_NUM_THREADS": "1"}
+    with tempfile.NamedTemporaryFile(prefix="engine-", suffix=".log") as log:
+        process = start_command(["engine", "--model", model, "--port", port], env=environment, stdout=log, stderr=log)
+        engine = EngineProcess(f"http://127.0.0.1:{port}", process, Path(log.name))
+        try:
+            yield engine.wait_until_healthy() if wait else engine
+        finally:
+            process.kill()
+            process.wait()
 
 
 def running_vllm(model, *arguments, settings=None, environment=None, wait=True):

@@ -1,7 +1,5 @@
-import multiprocessing
 import os
 import signal
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from unittest.mock import patch
 
@@ -22,6 +20,7 @@ from tests.support.training import (
     add_group,
     exit_status,
     random_group,
+    rank_processes,
     rows,
     run_trainer,
     save_byte_model,
@@ -62,7 +61,7 @@ def on_rank(rank, port, work, cases):
 
 def on_two_ranks(work, cases):
     port = free_port()
-    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as ranks:
+    with rank_processes(2) as ranks:
         return [job.result(600) for job in [ranks.submit(on_rank, rank, port, work, cases) for rank in range(2)]]
 
 

@@ -1,5 +1,3 @@
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
 from datetime import timedelta
 
 import pytest
@@ -11,6 +9,7 @@ from torch.distributed.fsdp import fully_shard
 from forgeway.trainer.tree import Forest, Scorer
 from tests.support.forests import assert_same_gradients, plain_logprobs, random_pairs
 from tests.support.tiny_models import tiny_model
+from tests.support.training import rank_processes
 
 CASES = [
     ("qwen3", {}, False, "tree"),
@@ -54,5 +53,5 @@ def compare_on_rank(rank, store):
 
 @pytest.mark.slow
 def test_two_sharded_ranks_have_the_unmerged_gradients_of_one(tmp_path):
-    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as ranks:
+    with rank_processes(2) as ranks:
         list(ranks.map(compare_on_rank, range(2), [tmp_path / "store"] * 2))
