@@ -9,8 +9,9 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(READY)
 	$(BIN)/forgeway demo $(ARGS)
 
+# Three workers keep two cores busy, since many tests wait for a lease, a poll or another process.
 test: check
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
 
 check: $(READY)
 	$(BIN)/ruff check .
