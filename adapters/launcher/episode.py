@@ -23,6 +23,7 @@ from ..scaffolds import SCAFFOLDS, Connection
 from ..verdict import Verdict, read_reward_file
 from . import environment
 from .argv import fill_placeholders
+from .checks.agent_files import AgentFiles
 from .checks.verifier import verdict_of
 from .process import ProcessResult, Stage
 from .reaper import folders
@@ -141,7 +142,8 @@ class EpisodeRunner:
             "FORGE_REWARD_FILE": str(reward_file),
         }
         result = await self._run(Stage.VERIFIER, self._hook(self.program.verify, more))
-        return verdict_of(result, read_reward_file(reward_file), agent_exit)
+        agent_files = AgentFiles(self._workdir, self.task.prompt, Path.cwd())
+        return verdict_of(result, read_reward_file(reward_file), agent_exit, agent_files)
 
     def _hook(self, command: str, more: Mapping[str, str] | None = None) -> dict[str, Any]:
         request = self._request(["/bin/sh", "-c", command], self.inherited, self.program.hook_timeout)

@@ -1,6 +1,7 @@
 """Telling a verifier that is broken, or was edited, from one that found a wrong answer.
 
-Invariant: an exit status that the verifier only passes on from the agent is the agent's doing, and is scored.
+Invariant: the agent's doing is scored. That includes an exit status that the verifier only passes on from the agent, and
+a program that the agent should have written but did not.
 """
 
 import functools
@@ -17,12 +18,13 @@ from forgeway.commands.terminal import printable
 
 from ...verdict import ERROR_EXIT, Verdict
 from ..process import ProcessResult
+from .agent_files import AgentFiles
 
 SAME_CRASHES = 8
 """A run stops if this many of its first verifiers, on more than one task, all end in the same traceback."""
 STORED_STDERR_CHARACTERS = 1000
 
-_NOT_EXECUTABLE, _NOT_FOUND = 126, 127
+_USAGE, _NOT_EXECUTABLE, _NOT_FOUND = 2, 126, 127
 # Python and sh exit with 2 if their script is missing, and so does sh if it cannot parse the hook itself.
 _NO_SCRIPT = re.compile(r"^(\S*python[\d.]*: can't open file |\S*sh: 0: |/bin/sh: \d+: Syntax error)", re.M)
 # A frame as Python, Node.js, Java, Ruby, Go or Rust prints it, or `python -m` with a module that does not exist.
@@ -34,13 +36,13 @@ _FAILED_CHECK = re.compile(r"AssertionError|CalledProcessError")
 _DIFFERS_BY_EPISODE = re.compile(r"/(forgeway-|reward-|tmp)[\w-]+|\bep_\w+|0x[0-9a-f]+")
 
 
-def verdict_of(verifier: ProcessResult, written: Verdict | None, agent_exit: int) -> Verdict:
+def verdict_of(verifier: ProcessResult, written: Verdict | None, agent_exit: int, agent_files: AgentFiles) -> Verdict:
     """`written` is what the reward file holds, if there is one."""
     printed = {}
     if verifier.code != 0:
         printed = {"verifier_exit": verifier.code, "verifier_stderr": verifier.stderr[-STORED_STDERR_CHARACTERS:]}
     # A reward that was written before the failure does not count: it may be a default that was still to be replaced.
-    if failure := _failure(verifier, agent_exit):
+    if failure := _failure(verifier, agent_exit, agent_files):
         return Verdict(error=failure, metadata=printed)
     if written:
         return Verdict(reward=written.reward, error=written.error, metadata={**printed, **written.metadata})
@@ -49,10 +51,12 @@ def verdict_of(verifier: ProcessResult, written: Verdict | None, agent_exit: int
     return Verdict(reward=float(verifier.code == 0), metadata=printed)
 
 
-def _failure(verifier: ProcessResult, agent_exit: int) -> str | None:
+def _failure(verifier: ProcessResult, agent_exit: int, agent_files: AgentFiles) -> str | None:
     if verifier.timed_out or verifier.start_error:
         return str(verifier)
-    if verifier.code == 2 and _NO_SCRIPT.search(verifier.stderr):
+    if verifier.code in (_USAGE, _NOT_EXECUTABLE, _NOT_FOUND) and agent_files.explain(verifier.stderr):
+        return None
+    if verifier.code == _USAGE and _NO_SCRIPT.search(verifier.stderr):
         return f"the verifier could not start: {verifier.end_of_output}"
     passed_on = verifier.code == agent_exit and not verifier.killed
     if verifier.code in (_NOT_EXECUTABLE, _NOT_FOUND) and not passed_on:

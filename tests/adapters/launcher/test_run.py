@@ -80,6 +80,7 @@ def test_every_way_in_which_an_episode_can_end(gateway, tmp_path):
         "misspelt": ({"VERIFY": "pyton verify.py"}, "the verifier could not start (exit 127)"),
         "not-executable": ({"VERIFY": "touch verify; ./verify"}, "the verifier could not start (exit 126)"),
         "no-script": ({"VERIFY": f"{sys.executable} -I -S verfiy.py"}, "the verifier could not start"),
+        "no-solution": ({"VERIFY": f"{sys.executable} -I -S solution.py"}, 0),
         "killed": ({"VERIFY": 'echo 0 > "$FORGE_REWARD_FILE"; kill -9 $$'}, "the verifier was killed by signal 9"),
         "child-killed": ({"VERIFY": "sh -c 'kill -15 $$'; exit $?"}, "the verifier was killed by signal 15"),
         "passes-on": ({"AGENT": "kill -9 $$", "VERIFY": "exit $FORGE_AGENT_EXIT"}, 0),
