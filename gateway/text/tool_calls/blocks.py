@@ -16,6 +16,11 @@ NEVER = "(?!)"
 SPACE = regex.compile(r"\s*")
 # More words on the same line, or the end of a quotation in backticks.
 PROSE_GOES_ON = regex.compile(r"[^\S\n]*+\S|\s*+`")
+# What follows a marker in a sentence: punctuation, or a word that no arguments follow. Chinese needs no space before it.
+_SENTENCE_GOES_ON = regex.compile(
+    r"""[`'"’”*).,;:!?…，。、]++(?=[\s<]|[^\x00-\x7f]|\Z)"""
+    r"|(?: ++|(?<= )|(?=[^\x00-\x7f]))(?P<word>\p{L}[\w-]*+)(?![(<\[=]|[\s:]*+\{)"
+)
 
 
 @cache
@@ -102,7 +107,8 @@ class BlockReader:
         leftover = "".join(read.leftover for read in reads)
         if not calls:
             shown = leftover if syntax.hides_header else plain(text[start:end])
-            return Block(text[start:end], [], shown, opened and not syntax.bare)
+            attempted = opened and not syntax.bare and (bool(reads) or not self._is_mention(start, end))
+            return Block(text[start:end], [], shown, attempted)
 
         broken = any(json_object(call.arguments) is None for call in calls)
         malformed = broken or any(read.recovered for read in reads)
@@ -127,6 +133,18 @@ class BlockReader:
             reads.append(read)
             at = read.end
         return reads
+
+    def _is_mention(self, start: int, end: int) -> bool:
+        """Whether an opening marker that no call follows is only spoken of, as in "Wrap it in <tool_call> tags"."""
+        text = self._written.text
+        if regex.search(r"[^`]`\Z|\A`\Z", text[max(0, start - 2) : start]):
+            return True  # it is quoted in backticks, which a fence is not
+        following = _SENTENCE_GOES_ON.match(text, end)
+        if following is None or following["word"] in self._written.schemas:
+            return False
+        # Words between a pair of markers are a broken call, unless the sentence goes on after those too.
+        boundary = self._syntax.boundary.search(text, end)
+        return not (boundary and boundary["closing"]) or bool(PROSE_GOES_ON.match(text, boundary.end()))
 
     def _is_prose(self, calls: Sequence[ToolCall], end: int) -> bool:
         text = self._written.text

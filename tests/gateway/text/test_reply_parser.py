@@ -314,6 +314,31 @@ def test_prose_about_the_format_stays_prose(text):
     assert (message, parser.malformed_calls) == (Message("assistant", text), 0)
 
 
+@pytest.mark.parametrize("family", [QWEN3, QWEN3_CODER], ids=lambda family: family.name)
+@pytest.mark.parametrize(
+    ("text", "malformed"),
+    [
+        ("Wrap each call in <tool_call> tags.", 0),
+        ("<tool_call> is the token that opens a call.", 0),
+        ("A call starts with `<tool_call>`", 0),
+        ("Write `<tool_call>{...}</tool_call>`", 0),
+        ('It starts with "<tool_call>", and then JSON.', 0),
+        ("Calls go between <tool_call> and </tool_call>.", 0),
+        ("Use <tool_call>...</tool_call> for that.", 0),
+        ("请使用<tool_call>标签。", 0),
+        ("<tool_call> list the files </tool_call>", 1),
+        ("Now <tool_call> write path a", 1),
+        ("Now <tool_call> search(crabs)", 1),
+        ('Now <tool_call>"name": "clock"}', 1),
+        ("Let me see.\n<tool_call>\nls", 1),
+        ("Let me see. <tool_call>", 1),
+    ],
+)
+def test_an_opening_marker_is_a_broken_call_unless_a_sentence_only_mentions_it(family, text, malformed):
+    message, parser = read(text, family)
+    assert (message, parser.malformed_calls) == (Message("assistant", text), malformed)
+
+
 def glm_call(**values):
     tags = "".join(f"<arg_key>{key}</arg_key>\n<arg_value>{value}</arg_value>\n" for key, value in values.items())
     return tagged(f"write\n{tags}")

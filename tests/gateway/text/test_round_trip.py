@@ -114,7 +114,7 @@ def test_any_arguments_come_back_the_same_streamed_and_whole(family, examples):
 @pytest.mark.parametrize("family", [one for one in FAMILIES if one.format in TAGS], ids=lambda family: family.name)
 @pytest.mark.parametrize("examples", [20, pytest.param(300, marks=pytest.mark.slow)])
 def test_any_tags_in_prose_between_and_after_calls_stay_prose(family, examples):
-    # The first tag opens a block, and a block without a call is malformed.
+    # The first tag opens a block, and at the end of a line that is a broken call.
     opening, *tags = tags_of(family)
     mentions = st.sampled_from([*tags, *(f"`{tag}`" for tag in tags)])
     prose = st.lists(mentions, max_size=3).map(lambda drawn: " and ".join(["Words", *drawn]))
