@@ -31,8 +31,11 @@ _ROUTES = "agents POST to chat/completions, responses or messages, under /v1 or 
 
 @asynccontextmanager
 async def running_app(pool: Pool, codec: Codec, keys: Keys, grader: Grader) -> AsyncIterator[FastAPI]:
+    await pool.rescoring.record_rules()
+    if from_0_1 := await pool.experiment.is_from_0_1():
+        codec = codec.with_formats_of_0_1()
     fleet = Fleet(pool, codec)
-    server = CallServer(pool, codec, fleet, grader)
+    server = CallServer(pool, codec, fleet, grader, from_0_1=from_0_1)
     background = BackgroundTasks(pool, fleet, server)
 
     app = FastAPI(title="Forgeway", version=__version__, openapi_url="/api/openapi.json", docs_url=None, redoc_url=None)

@@ -124,7 +124,7 @@ class Request(Struct, frozen=True, kw_only=True):
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     """Variables for the chat template, over those of `gateway.chat_template_kwargs`."""
     overridden: dict[str, Any] = field(default_factory=dict)
-    """Fields that the gateway cannot follow but must serve, as common clients always send them. The call records them."""
+    """Fields that the gateway cannot follow. The call records them, unless it is refused for one (see `protocols.flags`)."""
     stream: bool = False
     subject: str | None = None
     """The end user whom the call is about. Their data can be erased by this name."""

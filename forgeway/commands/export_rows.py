@@ -5,22 +5,25 @@ Invariant: each reply is trained on once. Only in its first row does it have `we
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from .. import jsontext
 from ..pool import Record
 
 
-def branch_rows(episode: Record, calls: Sequence[Record], *, tokens: bool) -> Iterator[Record]:
+def branch_rows(
+    episode: Record, calls: Sequence[Record], *, tokens: bool, others: Collection[str] = ("other_model",)
+) -> Iterator[Record]:
+    """`others` are the values of `excluded` that mark a call as someone else's than the agent's."""
     by_id = {call["id"]: call for call in calls}
-    delivered = [call for call in calls if call["delivered"] and call["excluded"] not in ("late", "other_model")]
+    delivered = [call for call in calls if call["delivered"] and call["excluded"] not in ("late", *others)]
     parents = {call["parent_id"] for call in delivered}
     leaves = [call for call in delivered if call["id"] not in parents]
     counted: set[str] = set()
     for branch, leaf in enumerate(leaves):
         path = list(_ancestry(leaf, by_id, "parent_id"))[::-1]
-        new_calls = [call for call in path if call["id"] not in counted and call["excluded"] != "other_model"]
+        new_calls = [call for call in path if call["id"] not in counted and call["excluded"] not in others]
         counted.update(call["id"] for call in new_calls)
         # A call is stored as a difference from its base call, which need not be its parent.
         bases = list(_ancestry(leaf, by_id, "base_id"))

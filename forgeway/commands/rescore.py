@@ -63,13 +63,16 @@ async def rescore(
             print(f"Would change {len(changes):,} of {len(corrections):,} rewards.")
             versions = [change.first_trained_version for change in changes]
         else:
+            if any(change.group_id for change in changes) and not await pool.rescoring.has_rules():
+                print(
+                    "No gateway has recorded its [reward] and [window] settings, so groups are judged by this command's."
+                )
             groups = await _apply(pool, changes)
             print(f"Changed {len(changes):,} of {len(corrections):,} rewards.")
             for fate, count in Counter(_fate(group[0]) for group in groups).most_common():
                 print(f"{fate}: {count:,}")
             versions = [episode.first_trained_version for group in groups for episode in group]
-        if trained := sorted({version for version in versions if version is not None}):
-            print(_advice(trained[0], await pool.rescoring.roll_back_to(trained)))
+        await advise_rollback(pool, versions)
 
 
 async def _changes(pool: Pool, corrections: Sequence[Correction]) -> list[_Change]:
@@ -105,8 +108,12 @@ def _fate(episode: Rescored) -> str:
     return "groups that now use the new rewards"
 
 
-def _advice(first_trained: int, roll_back_to: int | None) -> str:
-    first = f"Version {first_trained} was the first to be trained on an old reward."
-    if roll_back_to is None:
-        return f"{first} A rollback has already undone that."
-    return f"{first} To undo what was learned, run `forgeway rollback {roll_back_to}`."
+async def advise_rollback(pool: Pool, first_trained_versions: Sequence[int | None]) -> None:
+    """If any corrected episode was trained on, print how to undo that."""
+    if not (trained := sorted({version for version in first_trained_versions if version is not None})):
+        return
+    first = f"Version {trained[0]} was the first to be trained on an old reward."
+    if (roll_back_to := await pool.rescoring.roll_back_to(trained)) is None:
+        print(f"{first} A rollback has already undone that.")
+    else:
+        print(f"{first} To undo what was learned, run `forgeway rollback {roll_back_to}`.")

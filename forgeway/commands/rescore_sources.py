@@ -75,7 +75,8 @@ async def from_function(pool: Pool, name: str, selection: Selection, reason: str
         async for episode, calls in stream:
             if group is None or group["id"] != episode["group_id"]:
                 group = await pool.records.group(episode["group_id"]) if episode["group_id"] else None
-            branches = [row["messages"] for row in branch_rows(episode, _agents_own(calls), tokens=False)]
+            rows = branch_rows(episode, calls, tokens=False, others=_not_the_agents(calls))
+            branches = [row["messages"] for row in rows]
             argument = {
                 **{key: episode[key] for key in ("id", "task", "domain", "split", "reward")},
                 "metadata": jsontext.loads(episode["metadata"]),
@@ -95,11 +96,10 @@ async def from_function(pool: Pool, name: str, selection: Selection, reason: str
     return corrections
 
 
-def _agents_own(calls: Sequence[Record]) -> Sequence[Record]:
+def _not_the_agents(calls: Sequence[Record]) -> tuple[str, ...]:
     """A judge or a simulated user on a pinned version is not the agent, unless the agent made no other call."""
-    if all(call["excluded"] in ("pinned", "other_model") for call in calls):
-        return calls
-    return [{**call, "excluded": "other_model"} if call["excluded"] == "pinned" else call for call in calls]
+    others = ("pinned", "other_model")
+    return ("other_model",) if all(call["excluded"] in others for call in calls) else others
 
 
 def _load(name: str) -> Callable[[Record], Any]:

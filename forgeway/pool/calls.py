@@ -46,6 +46,8 @@ class EarlierCall(NamedTuple):
     delivered: bool
     child_id: str | None
     """A delivered call that extends it."""
+    template_kwargs: str | None = None
+    """JSON of the chat template's variables that its request set."""
 
 
 class StoredConversation(NamedTuple):
@@ -110,7 +112,8 @@ class NewCall:
 EARLIER_CALL_COLUMNS = """
     c.id, c.episode_id, c.num_messages, c.tools_digest, c.reply, c.overhang,
     c.opener_tokens + cardinality(c.completion_ids), c.delivered,
-    (SELECT child.id FROM _calls child WHERE child.parent_id = c.id AND child.delivered LIMIT 1)
+    (SELECT child.id FROM _calls child WHERE child.parent_id = c.id AND child.delivered LIMIT 1),
+    c.sampling ->> 'chat_template_kwargs' AS template_kwargs
 """
 _BEGIN = f"""
     SELECT $3::int, e.state, e.origin, e.owner, e.split, e.group_id, g.version, g.position, e.calls_left,

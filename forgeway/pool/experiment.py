@@ -49,6 +49,11 @@ class Experiment(Part):
         return model
 
     @transactional
+    async def is_from_0_1(self, tx: Transaction) -> bool:
+        """Whether release 0.1 created the experiment. It then keeps that release's tool formats and request fields."""
+        return bool(await tx.value("SELECT from_0_1 FROM _experiment"))
+
+    @transactional
     async def token(self, tx: Transaction) -> str:
         """A random string that tells this experiment's folders from those of another database in the same home."""
         return str(await tx.value("SELECT token FROM _experiment"))

@@ -1,4 +1,4 @@
-"""Faults: calls that failed through no doing of the agent's, such as those that the gateway answered with a 5xx.
+"""Faults: calls that failed through no doing of the policy's, such as a 5xx or the refusal of an image.
 
 An episode with a fault that no later call made good is never scored. A call that succeeds writes nothing here: which
 faults were made good is worked out once, when the episode finishes.

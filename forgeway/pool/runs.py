@@ -4,6 +4,7 @@ Invariants:
 - A lock changes hands only if it has not been renewed since the taker last saw it.
 - A step limit outlives its run. Otherwise the groups that the run left in the queue would be trained after it.
 - A group that was opened with a scorer's token is never trained on a reward that came without that token.
+- Nor can the admin key alone correct its rewards while a run is alive, since an agent may have read that key.
 """
 
 import hashlib
@@ -74,6 +75,18 @@ class Runs(Part):
             why=_FOREIGN_REWARD,
         )
         return True
+
+    @transactional
+    async def is_guarded(self, tx: Transaction, any_id: str) -> bool:
+        """Whether a launcher opened the episode, and any run is alive: its agents could name another run's episodes."""
+        guarded = await tx.value(
+            f"""SELECT EXISTS (SELECT FROM _run_locks WHERE renewed_at > now() - make_interval(secs => :silent))
+                FROM _episodes e JOIN _groups g ON g.id = e.group_id
+                WHERE e.id = {EPISODE_ID} AND g.scorer IS NOT NULL""",
+            id=jsontext.storable(any_id),
+            silent=SILENT_SECONDS,
+        )
+        return bool(guarded)
 
 
 def scorer_digest(token: str) -> bytes:

@@ -1,6 +1,6 @@
 """Data for supervised fine-tuning: storing imported episodes, and choosing episodes to fine-tune on."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -9,13 +9,15 @@ from sqlalchemy import text
 from .. import jsontext
 from ..types import Call
 from .calls import NewCall
-from .db import Part, Transaction, transactional
+from .db import Part, Record, Transaction, transactional
 from .window.groups import load_episodes
 
 
 @dataclass(frozen=True, kw_only=True)
 class ImportedEpisode:
     id: str
+    id_in_0_1: str | None = None
+    """The id that release 0.1 gave the same record, of which it may have read less."""
     task: str
     domain: str
     subject: str | None
@@ -68,14 +70,28 @@ class SftData(Part):
         return bool(added)
 
     @transactional
-    async def has_other_reward(self, tx: Transaction, episode: ImportedEpisode) -> bool:
-        """Whether the episode is stored with a reward other than this one."""
-        query = "SELECT 1 FROM _episodes WHERE id = :id AND reward <> :reward"
-        return bool(await tx.all(query, id=episode.id, reward=episode.reward))
+    async def find_imported(self, tx: Transaction, episode: ImportedEpisode) -> Record | None:
+        """The `id` and `reward` under which the episode's record is already stored, if it is."""
+        found = await tx.first(
+            "SELECT id, reward FROM _episodes WHERE id IN (:id, :old_id) ORDER BY id = :id DESC LIMIT 1",
+            id=episode.id,
+            old_id=episode.id_in_0_1,
+        )
+        return found._asdict() if found else None
 
     @transactional
-    async def correct_imported_reward(self, tx: Transaction, episode: ImportedEpisode) -> None:
-        await tx.run("UPDATE _episodes SET reward = :reward WHERE id = :id", id=episode.id, reward=episode.reward)
+    async def imported_beside(self, tx: Transaction, added: Collection[str], known: Collection[str]) -> list[str]:
+        """The imported episodes that are in neither collection, but share a domain or a task with an added one."""
+        return await tx.column(
+            """WITH added AS (SELECT domain, task FROM _episodes JOIN unnest(CAST(:added AS text[])) id USING (id))
+               SELECT id FROM _episodes
+               WHERE origin = 'imported'
+                 AND (domain IN (SELECT DISTINCT domain FROM added) OR task IN (SELECT DISTINCT task FROM added))
+               EXCEPT SELECT unnest(CAST(:added AS text[]) || CAST(:known AS text[]))
+               ORDER BY id""",
+            added=list(added),
+            known=list(known),
+        )
 
     @transactional
     async def find_candidates(

@@ -86,9 +86,9 @@ class AgentRoutes:
             await self._server.serve(exchange.request, caller, writer)
         except Exception as error:
             refusal = as_refusal(error)
-            if writer:
+            if caller:
                 count_refusal(refusal)
-            elif caller:  # `serve` notes its own, since it knows the episode of a call on the bare `/v1`.
+            if caller and not writer:  # `serve` notes its own, since it knows the episode of a call on the bare `/v1`.
                 await self._server.note_refusal(refusal, caller)
             await (writer.refuse(refusal) if writer else send_refusal(send, protocol, refusal))
         finally:

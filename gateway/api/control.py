@@ -4,6 +4,7 @@
 """
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -23,6 +24,8 @@ from .. import limits
 from ..conversation import Refusal
 from ..engines import Fleet
 from .keys import Keys
+
+log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.1
 
@@ -175,6 +178,13 @@ def control_routes(pool: Pool, keys: Keys, fleet: Fleet, clear_cache: Callable[[
     @router.post("/episodes/{episode_id}/rescore")
     async def rescore(episode_id: str, body: Rescore) -> dict[str, Any]:
         """Correct the reward of a scored episode. If it was trained on, the answer says how far to roll back."""
+        if await pool.runs.is_guarded(episode_id):
+            message = (
+                "while `forgeway run` has agents running, the admin key alone cannot change a reward that it gave; "
+                "use the command `forgeway rescore`, or wait until it has ended"
+            )
+            log.warning("refused to rescore %r: %s", episode_id[:200], message)
+            raise Refusal(409, "run_in_progress", message)
         (rescored,) = await pool.rescoring.rescore([Correction(id=episode_id, reward=body.reward, reason=body.reason)])
         trained = rescored.first_trained_version
         roll_back_to = None if trained is None else await pool.rescoring.roll_back_to([trained])

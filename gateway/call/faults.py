@@ -1,4 +1,4 @@
-"""Noting on an episode that one of its calls failed through no doing of the agent's.
+"""Noting on an episode that one of its calls failed through no doing of the policy's.
 
 A fault is committed before its client gets the error, so whoever scores the episode afterwards finds it. If Postgres is
 down, the client gets its error anyway, and this gateway finishes no episode until the fault is written.
@@ -11,11 +11,26 @@ from typing import Any
 
 from forgeway.pool import Fault, NewEpisode, Pool, Unavailable
 
+from ..conversation import Refusal
+
 log = logging.getLogger(__name__)
 
 WAIT_SECONDS = 15.0
 """How long a client or a scorer waits for a fault to be written."""
 RETRY_SECONDS = 600.0
+
+# The policy runs into these limits by what it does. If they failed its episode, it would never learn to keep them.
+_POLICYS_LIMITS = ("context_length_exceeded", "request_too_large", "too_deep", "episode_budget_spent")
+# These requests are no calls of an open episode. Codex, for one, tries a WebSocket before it posts.
+_NO_CALLS = ("method_not_allowed", "invalid_api_key", "episode_not_found", "episode_finished")
+
+
+def is_fault(refusal: Refusal) -> bool:
+    """Whether a call was refused for something that the policy cannot have caused."""
+    if refusal.code == "invalid_request":
+        # The history holds the policy's own replies. Every other field is set by the agent's program.
+        return not (refusal.param or "").startswith(("messages", "input"))
+    return refusal.code not in _POLICYS_LIMITS + _NO_CALLS
 
 
 class FaultLog:

@@ -1,15 +1,15 @@
 """Building a call's prompt: its parent's stored token ids, followed by the new messages only.
 
 Sampled tokens are never tokenized again, so the trainer sees the ids that the engine sampled. Where the chat template
-rewrites earlier turns, or the parent's tokens hold calls that its client never got, the whole prompt is rendered anew,
-and the call records a fork.
+rewrites earlier turns or gets other variables, or the parent's tokens hold calls that its client never got, the whole
+prompt is rendered anew, and the call records a fork.
 """
 
 import asyncio
 from array import array
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from cachetools import LRUCache
 from msgspec import Struct
@@ -24,6 +24,7 @@ from ..text import Codec
 from . import echo
 from .forks import Fork, common_length, explain_template
 from .placement import Placement
+from .template_variables import Codecs, has_same_variables
 
 T = TypeVar("T")
 
@@ -57,7 +58,7 @@ class Prompt(Struct, frozen=True):
 class Prompts:
     def __init__(self, pool: Pool, codec: Codec) -> None:
         self._pool = pool
-        self._codec = codec
+        self._codecs = Codecs(codec)
         self._keep_reasoning = pool.settings.gateway.reasoning == "keep"
         self._tokens: LRUCache[str, array[int]] = LRUCache(_CACHED_TOKENS, lambda ids: len(ids) + _ENTRY_TOKENS)
 
@@ -65,23 +66,23 @@ class Prompts:
         request, parent, fork = placement.history.request, placement.parent, placement.fork
         if (parent is None and limits.too_deep(request.tools)) or limits.too_deep(request.sampling.json_schema):
             raise Refusal(400, "too_deep", f"a schema is nested more than {limits.NESTING} levels deep; flatten it")
-        self._check_template_kwargs(request.template_kwargs)
+        codec = await self._codecs.with_variables(request.template_kwargs)
         base_id, base_messages = None, 0
         if parent:
             base_id, base_messages = parent.call.id, parent.call.num_messages
         elif fork:
             base_id, base_messages = fork.detail["call"], fork.shared_messages
         base = await self._load(base_id) if base_id else array("i")
-        ids, base_tokens = await self._render(placement, base, limit)
+        ids, base_tokens = await self._render(codec, placement, base, limit)
         parent_id = base_id if parent and base_tokens == len(base) else None
         if parent and parent_id is None:
-            fork = explain_template(parent, base, ids, base_tokens, self._codec.decode)
+            fork = explain_template(parent, base, ids, base_tokens, codec.decode)
         forced = request.tool_choice == "required"
-        opener = self._codec.opener(ids[-TAIL_TOKENS:].tolist(), request.forced_tool) if forced else []
+        opener = codec.opener(ids[-TAIL_TOKENS:].tolist(), request.forced_tool) if forced else []
         if not forced and request.sampling.json_schema is not None:
-            opener = self._codec.answer_opener(ids[-TAIL_TOKENS:].tolist())
+            opener = codec.answer_opener(ids[-TAIL_TOKENS:].tolist())
         ids.extend(opener)
-        return Prompt(ids, opener, base_id, base_tokens, base_messages, parent_id, fork, self._codec)
+        return Prompt(ids, opener, base_id, base_tokens, base_messages, parent_id, fork, codec)
 
     def remember(self, prompt: Prompt, call_id: str, completion_ids: list[int]) -> "array[int]":
         """Cache a call's prompt and reply for its child. They replace its parent's, which are seldom needed again."""
@@ -94,30 +95,24 @@ class Prompts:
 
     def clear_cache(self) -> None:
         self._tokens.clear()
-        self._codec.clear_cache()
+        self._codecs.clear_cache()
 
-    def _check_template_kwargs(self, asked: dict[str, Any]) -> None:
-        """The template was probed with the experiment's variables, so a request can only agree with them."""
-        configured = self._pool.settings.gateway.chat_template_kwargs
-        for name, value in asked.items():
-            if name not in configured or configured[name] != value:
-                why = f"{name[:64]!r} cannot be set for one request; give it this value in gateway.chat_template_kwargs"
-                raise Refusal(400, "unsupported", why, param="chat_template_kwargs")
-
-    async def _render(self, placement: Placement, base: "array[int]", limit: int | None) -> "tuple[array[int], int]":
+    async def _render(
+        self, codec: Codec, placement: Placement, base: "array[int]", limit: int | None
+    ) -> "tuple[array[int], int]":
         """Return the prompt's ids, and how many of them it shares with the base."""
         request, parent = placement.history.request, placement.parent
         messages = request.messages if self._keep_reasoning else await self._with_reasoning(placement)
         # After withheld calls, the sampled tokens would tell the model that it had made them.
-        if parent and not parent.reply.withheld_calls:
+        if parent and not parent.reply.withheld_calls and has_same_variables(parent.call, codec):
             at, reply_ids = parent.call.num_messages, base[len(base) - parent.call.reply_tokens :].tolist()
             # The template gets the reply as it was sampled, however the client has rewritten it.
             restored = [*messages[:at], _with_client_ids(parent.reply, messages[at]), *messages[at + 1 :]]
-            extend = partial(self._codec.extend, restored, request.tools, appended=parent.appended, limit=limit)
+            extend = partial(codec.extend, restored, request.tools, appended=parent.appended, limit=limit)
             new = await _tokenize(partial(extend, reply_at=at, reply_ids=reply_ids), messages[at:])
             if new is not None:
                 return base + array("i", new), len(base)
-        ids = await _tokenize(partial(self._codec.encode, messages, request.tools, limit=limit), messages)
+        ids = await _tokenize(partial(codec.encode, messages, request.tools, limit=limit), messages)
         return array("i", ids), common_length(base, ids)
 
     async def _load(self, call_id: str) -> "array[int]":

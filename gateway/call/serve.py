@@ -3,7 +3,7 @@
 - A call is committed before any tool call or final event is sent, so an agent never acts on a reply that was not stored.
 - Each step returns its result, and the call's row is built once from those results.
 - A call that delivers no reply gives back what it reserved, so that the client's retry can take its place.
-- A failure of the gateway's or an engine's is noted on the episode before the client hears of it.
+- A failure or refusal that the policy did not cause is noted on the episode before the client hears of it.
 """
 
 import logging
@@ -16,11 +16,12 @@ from forgeway.pool import Fault, NewCall, NewOpenReply, NotFound, Pool, Unavaila
 from ..conversation import FinishReason, Head, Message, Refusal, Reply, Request
 from ..engines import Fleet
 from ..metrics import count_call
+from ..protocols import flags
 from ..rewards import Grader, Rewards
 from ..text import Codec, too_long
 from . import echo, sampling
 from .errors import as_refusal
-from .faults import FaultLog
+from .faults import FaultLog, is_fault
 from .generate import Completion, Sampler
 from .placement import Caller, Placement, place
 from .prompts import Prompt, Prompts
@@ -33,8 +34,10 @@ DATABASE_SECONDS = 30
 
 
 class CallServer:
-    def __init__(self, pool: Pool, codec: Codec, fleet: Fleet, grader: Grader) -> None:
+    def __init__(self, pool: Pool, codec: Codec, fleet: Fleet, grader: Grader, *, from_0_1: bool) -> None:
+        """`from_0_1` says that release 0.1 created the experiment."""
         self._pool = pool
+        self._from_0_1 = from_0_1
         self._retrying_pool = pool.retrying(DATABASE_SECONDS)
         self._fleet = fleet
         self._sampler = Sampler(pool.settings, codec, fleet, grader)
@@ -58,8 +61,8 @@ class CallServer:
             raise refusal from None
 
     async def note_refusal(self, refusal: Refusal, caller: Caller, placement: Placement | None = None) -> None:
-        """Record what a refused call means for its episode. A 4xx is the agent's own doing, so it is no fault."""
-        if refusal.status >= 500:
+        """Record what a refused call means for its episode."""
+        if is_fault(refusal):
             await self._note_fault(f"the gateway answered {refusal.status}", refusal.message, caller, placement)
         if placement is None or placement.is_anonymous or (placement.episode and placement.episode.only_policy):
             return
@@ -87,13 +90,15 @@ class CallServer:
             await self._release(placement, writer)
 
     async def count_tokens(self, request: Request, caller: Caller) -> int:
-        sampling.check_model(request.model, self._pool.settings)
+        self._check(request, caller)
         placement = await place(self._pool, request, caller, reserve=False)
         return len((await self.prompts.build(placement, limit=None)).ids)
 
     def _check(self, request: Request, caller: Caller) -> None:
         log_about(episode=caller.episode_id)
         sampling.check_model(request.model, self._pool.settings)
+        if not self._from_0_1:  # That release served such fields, and the experiment's agents may rely on it.
+            flags.refuse_unsupported(request)
         for name in request.dropped_tools:
             if name not in self.dropped_tools and len(self.dropped_tools) < 16:
                 self.dropped_tools.add(name)
@@ -179,6 +184,7 @@ def _row(
     placement: Placement, prompt: Prompt, completion: Completion, rewards: Rewards, writer: ResponseWriter, start: float
 ) -> NewCall:
     request = placement.history.request
+    variables = {"chat_template_kwargs": own} if (own := prompt.codec.request_variables) else {}
     return NewCall(
         id=completion.call_id,
         episode_id=placement.episode_id,
@@ -199,7 +205,7 @@ def _row(
         new_ids=prompt.ids[prompt.base_tokens :],
         opener_tokens=len(prompt.opener),
         version=completion.version,
-        sampling=completion.sampling,
+        sampling=completion.sampling | variables,
         completion_ids=completion.ids,
         logprobs=completion.logprobs,
         reply=completion.reply.to_chat(),

@@ -30,6 +30,8 @@ class Report:
     quiet: bool = False
     trained: bool = False
     """Until a version is trained, the gateway serves calls even from a faulty engine, so a fault is only a warning."""
+    from_0_1: bool = False
+    """Whether release 0.1 created the experiment, which decides its tool format."""
     lines: list[dict[str, str]] = field(default_factory=list)
 
     def add(self, check: str, result: str, text: str) -> None:
@@ -78,6 +80,8 @@ async def examine(settings: Settings, report: Report, codec: Codec | None = None
     except ForgewayError as error:
         report.add("model", "failed", str(error))
         return
+    if report.from_0_1:
+        codec = codec.with_formats_of_0_1()
     found = f"{settings.model} has a tokenizer and a chat template; replies are read as {codec.format}"
     report.add("model", "ok", found)
     roles = read_addresses(settings.engine)
@@ -107,6 +111,7 @@ async def _check_database(settings: Settings, report: Report) -> Version | None:
         async with open_pool(settings, create=False) as pool:
             live, newest = await pool.versions.live(), await pool.versions.newest()
             report.trained = newest.version > 0
+            report.from_0_1 = await pool.experiment.is_from_0_1()
             report.add("database", "ok", f"{pool.address} answers; version {live.version} is live")
             if newest.state == VersionState.FAILED:
                 problem = await pool.versions.problem(newest.version)

@@ -8,8 +8,7 @@ import logging
 import math
 import pickle
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,7 +18,7 @@ from rich.progress import track
 
 from forgeway.commands import options
 from forgeway.errors import ForgewayError
-from forgeway.pool import ImportedEpisode, open_pool
+from forgeway.pool import ImportedEpisode, NoDatabase, NoExperiment, open_pool
 from forgeway.settings import Settings
 
 from ..conversation import Refusal
@@ -27,12 +26,12 @@ from .files import BadRecord, read_json, read_records
 from .notes import NoteSummary
 from .replies import ImportCodec, as_calls, unlearned_parts
 from .rewards import ASSUMED_REWARD, ASSUMED_REWARD_NOTE, RewardFlags
+from .storing import store
 from .trajectories import read_trajectory
 
 log = logging.getLogger(__name__)
 
 MAX_PROBLEMS = 10
-RETRY_SECONDS = 60
 
 
 @options.shared(options.MODEL, *options.POOL)
@@ -59,6 +58,8 @@ def import_episodes(
         template_kwargs=settings.gateway.chat_template_kwargs,
         keep_reasoning=settings.gateway.reasoning == "keep",
     )
+    if asyncio.run(_is_from_0_1(settings)):
+        codec = codec.with_formats_of_0_1()
     default_tools = read_json(tools) if tools else None
     console = Console(stderr=True)
     # Episodes wait on disk until all are checked, so a JSONL file may be larger than memory.
@@ -72,16 +73,7 @@ def import_episodes(
         spool.seek(0)
         spooled = (pickle.load(spool) for _ in range(total))
         episodes = track(spooled, "Storing", total, console=console, transient=True, disable=not console.is_terminal)
-        stored = asyncio.run(_store(settings, codec.fingerprint, episodes, correct_rewards=bool(reward_field)))
-    known = f"; {total - stored.episodes:,} were in the pool already" if stored.episodes < total else ""
-    print(f"Imported {stored.episodes:,} episodes with {stored.calls:,} calls{known}.")
-    if stored.other_rewards and reward_field:
-        print(f"Corrected the rewards of {stored.other_rewards:,} of those.")
-    elif stored.other_rewards:
-        log.warning(
-            "%d episodes keep another reward that they already had in the pool; pass --reward-field to correct it",
-            stored.other_rewards,
-        )
+        asyncio.run(store(settings, codec.fingerprint, episodes, reward_field))
 
 
 def read_episodes(
@@ -115,6 +107,7 @@ def read_episodes(
             summary.add(found.notes, f"{path}, {place}")
             yield ImportedEpisode(
                 id=found.id,
+                id_in_0_1=found.id_in_0_1,
                 task=found.task,
                 domain=found.domain or domain or path.name.partition(".")[0] or "default",
                 subject=found.subject,
@@ -137,27 +130,9 @@ def _import_error(problems: Sequence[str]) -> ForgewayError:
     return ForgewayError("\n  ".join(["nothing was imported; mend or remove these records:", *problems]))
 
 
-@dataclass
-class _Stored:
-    episodes: int = 0
-    calls: int = 0
-    other_rewards: int = 0
-    """The episodes that were in the pool already, with another reward."""
-
-
-async def _store(
-    settings: Settings, tokenizer: str, episodes: Iterable[ImportedEpisode], *, correct_rewards: bool
-) -> _Stored:
-    stored = _Stored()
-    async with open_pool(settings) as pool:
-        await pool.experiment.check_identity(tokenizer=tokenizer)
-        sft_data = pool.retrying(RETRY_SECONDS).sft
-        for episode in episodes:
-            if await sft_data.add_imported(episode):
-                stored.episodes += 1
-                stored.calls += len(episode.calls)
-            elif await sft_data.has_other_reward(episode):
-                stored.other_rewards += 1
-                if correct_rewards:
-                    await sft_data.correct_imported_reward(episode)
-    return stored
+async def _is_from_0_1(settings: Settings) -> bool:
+    try:
+        async with open_pool(settings, create=False) as pool:
+            return await pool.experiment.is_from_0_1()
+    except (NoDatabase, NoExperiment):
+        return False

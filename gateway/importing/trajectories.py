@@ -28,6 +28,8 @@ _FIELDS = {"messages", "traj", "tools", "reward", "task", "task_id", "domain", "
 class Trajectory:
     id: str
     """The same record has the same id in any file."""
+    id_in_0_1: str | None
+    """The id that release 0.1 gave the record, if it could read it."""
     messages: list[Message]
     masked: frozenset[int]
     """The indexes of the messages that have `weight: 0`. They are context, and are not trained on."""
@@ -40,12 +42,12 @@ class Trajectory:
     notes: Notes
 
 
-def read_trajectory(record: Any, default_tools: Any, reward_flags: RewardFlags | None = None) -> Trajectory:
-    if isinstance(record, textfiles.BadLine):
-        raise BadRecord(record.problem)
+def read_trajectory(written: Any, default_tools: Any, reward_flags: RewardFlags | None = None) -> Trajectory:
+    if isinstance(written, textfiles.BadLine):
+        raise BadRecord(written.problem)
     notes = Notes()
     try:
-        record = as_chat(record, notes)
+        record = as_chat(written, notes)
         request = _read_request(record, default_tools)
     except Refusal as refusal:
         hint = "; use system, developer, user, assistant or tool" if str(refusal.param).endswith(".role") else ""
@@ -54,24 +56,49 @@ def read_trajectory(record: Any, default_tools: Any, reward_flags: RewardFlags |
         notes.add("tools that the provider hosts, such as its web search, are left out")
     if not request.tools and any(message.tool_calls for message in request.messages):
         notes.add("tools are called but none is listed, so the prompts describe none; list them with --tools")
-    messages = [message.to_chat() for message in request.messages]
-    masked = sorted(index for index, message in enumerate(record["messages"]) if message.get("weight") == 0)
-    fields: dict[str, Any] = {
-        "tools": request.tools,
-        "task": _name(record.get("task")) or _name(record.get("task_id")) or _digest(_opening(record, messages))[:16],
-        "domain": _name(record.get("domain")),
-        "subject": request.subject,
-        "metadata": _metadata(record, notes),
-    }
-    identity = _digest([messages, masked, fields | {"reward": as_number(record.get("reward"))}])
+    fields = _fields(record, request, notes)
     return Trajectory(
-        id=f"imported_{identity}",
+        id=_id(record, request, fields),
+        id_in_0_1=_id_in_0_1(written, default_tools),
         messages=request.messages,
-        masked=frozenset(masked),
+        masked=frozenset(_masked(record)),
         reward=read_reward(record, reward_flags or RewardFlags(), notes),
         notes=notes,
         **fields,
     )
+
+
+def _fields(record: dict[str, Any], request: Request, notes: Notes) -> dict[str, Any]:
+    return {
+        "tools": request.tools,
+        "task": _name(record.get("task")) or _name(record.get("task_id")) or _digest(_opening(record, request))[:16],
+        "domain": _name(record.get("domain")),
+        "subject": request.subject,
+        "metadata": _metadata(record, notes),
+    }
+
+
+def _masked(record: dict[str, Any]) -> list[int]:
+    return [index for index, message in enumerate(record["messages"]) if message.get("weight") == 0]
+
+
+def _id(record: dict[str, Any], request: Request, fields: dict[str, Any]) -> str:
+    messages = [message.to_chat() for message in request.messages]
+    return f"imported_{_digest([messages, _masked(record), fields | {'reward': as_number(record.get('reward'))}])}"
+
+
+def _id_in_0_1(record: Any, default_tools: Any) -> str | None:
+    """Release 0.1 read a record as plain chat messages, and passed over fields such as `thinking` and `system`."""
+    record = {"messages": record} if isinstance(record, list) else record
+    body = {key: record.get(key) for key in ("user", "safety_identifier")}
+    body["messages"] = parse_if_json(record.get("messages") or record.get("traj"))
+    body["tools"] = parse_if_json(record.get("tools")) or default_tools
+    try:
+        request = chat.read(body | {"model": "imported"}).request
+    except Refusal:
+        return None
+    record = record | {"messages": [message | {"is_demo": False} for message in body["messages"]]}
+    return _id(record, request, _fields(record, request, Notes()))
 
 
 def _read_request(record: dict[str, Any], default_tools: Any) -> Request:
@@ -79,8 +106,6 @@ def _read_request(record: dict[str, Any], default_tools: Any) -> Request:
     tools = chat_tools(record.get("tools")) or chat_tools(default_tools)
     request = chat.read(body | {"model": "imported", "tools": tools}).request
     for index, message in enumerate(record["messages"]):
-        if message.get("function_call"):
-            raise BadRecord(f"messages[{index}] has the deprecated function_call; write it as tool_calls")
         if message["role"] != "assistant" and message.get("content") is None and _has_other_text(message):
             raise BadRecord(f"messages[{index}] has no content; put its text there, or an empty string")
         if message.get("weight") not in (None, 0, 1):
@@ -93,9 +118,10 @@ def _has_other_text(message: dict[str, Any]) -> bool:
     return any(value for name, value in message.items() if name not in ("role", "name", "tool_call_id", "weight"))
 
 
-def _opening(record: dict[str, Any], messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _opening(record: dict[str, Any], request: Request) -> list[dict[str, Any]]:
     """The messages up to the user's first. A demonstration does not count, because many tasks share it."""
-    own = [message for message, raw in zip(messages, record["messages"], strict=True) if not raw.get("is_demo")]
+    pairs = zip(request.messages, record["messages"], strict=True)
+    own = [message.to_chat() for message, raw in pairs if not raw.get("is_demo")]
     first_user = next((index for index, message in enumerate(own) if message["role"] == "user"), 0)
     return own[: first_user + 1]
 

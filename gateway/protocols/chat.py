@@ -94,7 +94,6 @@ class _Body(reading.Body, kw_only=True):
 
 def read(raw: dict[str, Any], images: Images = "refuse") -> "ChatExchange":
     body = reading.parse(raw, _Body)
-    flags.refuse_unsupported(raw, followed=("top_logprobs", "return_token_ids"))
     if body.n and body.n > 1:
         raise reading.unsupported("n", "more than one choice (n > 1)", "Send one request for each sample")
     if set(body.modalities or ()) - {"text"}:
@@ -125,7 +124,9 @@ def read(raw: dict[str, Any], images: Images = "refuse") -> "ChatExchange":
         logprobs=bool(body.logprobs or body.top_logprobs),
         top_logprobs=body.top_logprobs or 0,
         template_kwargs=body.chat_template_kwargs or {},
-        overridden=flags.overridden(raw, {"tools.strict": strict, "messages.name": named}),
+        overridden=flags.overridden(
+            raw, {"tools.strict": strict, "messages.name": named}, followed=("top_logprobs", "return_token_ids")
+        ),
         stream=bool(body.stream),
         subject=reading.identifier(body.safety_identifier or body.user or "", "user") or None,
         dropped_tools=dropped,

@@ -1,13 +1,14 @@
 """The fields that would change a reply, but that the gateway does not follow. None of them passes in silence.
 
-Such a field is refused. The exceptions are those that common clients send on their defaults, or that shape sampling as
-`top_p` does: these are served, and the call records them as overridden. vLLM's own fields are here too, since agents
-that were written against it send them.
+The readers list them in `Request.overridden`, and the call is then refused. The exceptions are those that common clients
+send on their defaults, or that shape sampling as `top_p` does: these are served, and the call records them. vLLM's own
+fields are here too, since agents that were written against it send them.
 """
 
 from collections.abc import Collection
 from typing import Any
 
+from ..conversation import Request
 from .reading import unsupported
 
 _LEAVE_OUT = "Leave it out"
@@ -52,16 +53,21 @@ _OVERRIDDEN: dict[str, Any] = {
 _VALUE_CHARACTERS = 64
 
 
-def refuse_unsupported(body: dict[str, Any], followed: Collection[str] = ()) -> None:
-    """`followed` names the fields that this protocol's reader follows, though others do not."""
-    for path, (what, fix) in _REFUSED.items():
-        if _value_at(path, body) and path not in followed:
-            raise unsupported(path, what, fix)
+def refuse_unsupported(request: Request) -> None:
+    for path in request.overridden:
+        if path in _REFUSED:
+            raise unsupported(path, *_REFUSED[path])
 
 
-def overridden(body: dict[str, Any], nested: dict[str, bool]) -> dict[str, Any]:
-    """The overridden fields of a request, by path. `nested` says which ones the reader found inside its lists."""
+def overridden(body: dict[str, Any], nested: dict[str, bool], followed: Collection[str] = ()) -> dict[str, Any]:
+    """The fields of a request that are not followed, by path.
+
+    `nested` says which ones the reader found inside its lists, and `followed` which ones it follows, unlike other readers.
+    """
     found: dict[str, Any] = {path: True for path, present in nested.items() if present}
+    for path in _REFUSED:
+        if (value := _value_at(path, body)) and path not in followed:
+            found[path] = _recorded(value)
     for path, neutral in _OVERRIDDEN.items():
         if (value := _value_at(path, body)) not in (None, neutral):
             found[path] = _recorded(value)

@@ -199,7 +199,7 @@ def arguments_text(arguments: str | dict[str, Any] | None) -> str:
     try:
         return dumps(arguments).decode()
     except (RecursionError, TypeError, ValueError):
-        raise invalid(None, "A tool call's arguments are nested too deeply") from None
+        raise Refusal(400, "too_deep", "A tool call's arguments are nested too deeply.") from None
 
 
 def arguments_object(arguments: str) -> dict[str, Any] | None:

@@ -9,6 +9,7 @@ Invariants:
 
 import re
 from collections.abc import Mapping, Sequence
+from copy import copy
 from typing import Any, Self
 
 from msgspec.structs import replace
@@ -19,7 +20,7 @@ from forgeway.hub import load_eos_ids, load_tokenizer, tokenizer_fingerprint
 from ..conversation import Message, Refusal, Tool, ToolCall
 from . import dummy
 from .call_ids import with_ids
-from .formats import MARKERS
+from .formats import FORMATS, FORMATS_OF_0_1, MARKERS, Format
 from .history_probes import probe_histories
 from .reply_parser import ReplyParser
 from .template import ChatTemplate, TemplateSupport, unrenderable
@@ -58,22 +59,46 @@ class Codec:
         self._keep_reasoning = keep_reasoning
         self._vocabulary = Vocabulary(tokenizer, markup=(source, MARKERS))
         self._template = ChatTemplate(source, self._vocabulary, tokenizer.special_tokens_map, template_kwargs)
+        self._response_template = tokenizer.response_template
+        self._eos_ids = [*eos_ids] if tokenizer.eos_token_id is None else [*eos_ids, tokenizer.eos_token_id]
+        self._formats: Sequence[Format] = FORMATS
+        self.request_variables: Mapping[str, Any] = {}
+        """The template's variables that a request has set, over the experiment's."""
+        self._probe()
+
+    def _probe(self) -> None:
+        """Find out how the template behaves. Any of it may depend on the template's variables."""
         self._check_template()
         try:
-            self._supports, self._grammar = probe_template(self._template, tokenizer.response_template)
+            self._supports, self._grammar = probe_template(self._template, self._response_template, self._formats)
         except ValueError as error:
             raise ForgewayError(f"its response_template is not valid: {error}. Mend or remove it") from None
         self._supports = probe_histories(Prober(self._template, self._supports))
         self.format = self._grammar.name
         """The name of the tool-call format, for people to read."""
 
-        if tokenizer.eos_token_id is not None:
-            eos_ids = [*eos_ids, tokenizer.eos_token_id]
         controls = self._vocabulary.controls
-        eos_tokens = [token for token, id_ in controls.items() if id_ in eos_ids]
+        eos_tokens = [token for token, id_ in controls.items() if id_ in self._eos_ids]
         self._turns = TurnBoundaries(Prober(self._template, self._supports), self._grammar, eos_tokens)
-        self.stop_ids = tuple(dict.fromkeys([*(controls[token] for token in self._turns.stop_tokens), *eos_ids]))
+        self.stop_ids = tuple(dict.fromkeys([*(controls[token] for token in self._turns.stop_tokens), *self._eos_ids]))
         """Every token that ends an assistant's turn."""
+
+    def with_formats_of_0_1(self) -> Self:
+        """A codec for an experiment that release 0.1 created, which writes tools as that release did."""
+        other = copy(self)
+        other._formats = FORMATS_OF_0_1
+        other._probe()
+        return other
+
+    def changed_variables(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+        return self._template.changed_variables(variables)
+
+    def with_variables(self, variables: Mapping[str, Any]) -> Self:
+        """A codec for the requests that set these variables. It probes the template again, so keep it."""
+        other = copy(self)
+        other._template, other.request_variables = self._template.with_variables(variables), variables
+        other._probe()
+        return other
 
     def encode(self, messages: Sequence[Message], tools: Sequence[Tool], *, limit: int | None = None) -> list[int]:
         """The ids of a whole prompt. A trailing assistant message is a prefill for the model to continue.
@@ -197,7 +222,7 @@ class Codec:
         try:
             text = self._template.render(messages, (), TemplateSupport(), prompt=True)
         except Refusal as refusal:
-            raise ForgewayError(f"{refusal.message}. Check the template and gateway.chat_template_kwargs") from None
+            raise ForgewayError(f"{refusal.message}. Check the template and its chat_template_kwargs") from None
         if dummy.QUESTION not in text:
             raise ForgewayError("its chat template leaves out a message's text. Use a template for text-only messages")
         if built := self._vocabulary.unmarked_tokens(text):

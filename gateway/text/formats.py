@@ -188,7 +188,7 @@ _MISTRAL_LIST = replace(_MISTRAL, name="Mistral JSON", calls=_json_list(r"\[TOOL
 
 GRANITE_MARKER = "<|tool_call|>"
 GRANITE = Format("Granite", _json_list(r"<\|tool_call\|>|<tool_call>"))
-"""Not in `FORMATS`: Granite 3's templates ask for this format, but never render a call themselves."""
+"""Granite 3's templates ask for this format, but never render a call themselves."""
 
 _GEMMA = Format(
     "Gemma",
@@ -235,20 +235,9 @@ _HARMONY = Format(
     before_answer="<|channel|>final<|message|>",
 )
 
-FORMATS = (
-    TAGGED_JSON,
-    _QWEN_XML,
-    _GLM,
-    _MINIMAX,
-    _LLAMA,
-    _DEEPSEEK,
-    _DSML,
-    _HARMONY,
-    _KIMI,
-    _MISTRAL,
-    _MISTRAL_LIST,
-    _GEMMA,
-)
+FORMATS_OF_0_1 = (TAGGED_JSON, _QWEN_XML, _GLM, _MINIMAX, _LLAMA, _DEEPSEEK, _DSML, _HARMONY)
+"""Release 0.1 gave any other family its tools as plain text, and its experiments were trained on those prompts."""
+FORMATS = (*FORMATS_OF_0_1, _KIMI, _MISTRAL, _MISTRAL_LIST, _GEMMA, GRANITE)
 
 
 def declared_format(response_template: Spec) -> Format:

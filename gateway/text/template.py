@@ -11,6 +11,7 @@ import json
 import re
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
@@ -74,6 +75,20 @@ class ChatTemplate:
         self._source = re.sub(r"""<\|(?=['"]|\{\{)""", MARK + "<|", vocabulary.mark(source))
         marked = {name: vocabulary.mark(token) for name, token in special_tokens.items() if isinstance(token, str)}
         self._variables = {**marked, **variables}
+        self._words = frozenset(re.findall(r"\w+", source))
+
+    def changed_variables(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+        """Those that could change what is rendered: the template names them, and does not have these values yet."""
+        return {
+            name: value
+            for name, value in variables.items()
+            if name in self._words and (name not in self._variables or repr(value) != repr(self._variables[name]))
+        }
+
+    def with_variables(self, variables: Mapping[str, Any]) -> "ChatTemplate":
+        other = copy(self)
+        other._variables = {**self._variables, **variables}
+        return other
 
     def render(
         self, messages: Sequence[Message], tools: Sequence[Tool], supports: TemplateSupport, *, prompt: bool

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from ..conversation import Message, Refusal, Tool, ToolCall
 from . import dummy, plain_tools
 from .dummy import ANSWER_TURN, CALL_TURN, RESULT_TURN, SYSTEM_TURN, USER_TURN
-from .formats import FORMATS, GRANITE, GRANITE_MARKER, TAGGED_JSON, Format, Spec, declared_format
+from .formats import GRANITE, GRANITE_MARKER, TAGGED_JSON, Format, Spec, declared_format
 from .grammar import REASONING_FIELDS, Grammar
 from .template import ChatTemplate, TemplateSupport
 from .tool_calls import Block, json_object
@@ -53,16 +53,18 @@ class Prober:
         return None
 
 
-def probe_template(template: ChatTemplate, response_template: Spec | None) -> tuple[TemplateSupport, Grammar]:
-    """What the template supports, and the grammar of its replies."""
+def probe_template(
+    template: ChatTemplate, response_template: Spec | None, formats: Sequence[Format]
+) -> tuple[TemplateSupport, Grammar]:
+    """What the template supports, and the grammar of its replies. If none of `formats` fits, tools are plain text."""
     supports = _probe_roles(Prober(template, TemplateSupport()))
     declared = declared_format(response_template) if response_template else None
     for parsed_arguments in (True, False):
-        for format_ in _candidates(declared):
+        for format_ in _candidates([one for one in formats if one is not GRANITE], declared):
             prober = Prober(template, replace(supports, parsed_arguments=parsed_arguments, id_style=format_.ids))
             if _writes(prober, grammar := Grammar(format_)):
                 return _probe_tools(prober, grammar), grammar
-    if GRANITE_MARKER in Prober(template, supports).render(USER_TURN, prompt=True):
+    if GRANITE in formats and GRANITE_MARKER in Prober(template, supports).render(USER_TURN, prompt=True):
         prober = Prober(template, replace(supports, call_list_marker=template.vocabulary.mark(GRANITE_MARKER)))
         if _writes(prober, grammar := Grammar(GRANITE)):
             return _probe_tools(prober, grammar), grammar
@@ -70,14 +72,14 @@ def probe_template(template: ChatTemplate, response_template: Spec | None) -> tu
     return supports, Grammar(_plain_text_format(declared))
 
 
-def _candidates(declared: Format | None) -> list[Format]:
+def _candidates(ours: list[Format], declared: Format | None) -> list[Format]:
     """The formats to try. Ours keep a value whole, so they come first unless the tokenizer's marks other reasoning."""
     if declared is None:
-        return list(FORMATS)
+        return ours
     fields = [*declared.fields, *filter(None, [declared.outside])]
     if not any(field.name in REASONING_FIELDS for field in fields):
-        return [*FORMATS, declared]
-    formats = sorted(FORMATS, key=lambda format_: format_.reasoning_end != declared.reasoning_end)
+        return [*ours, declared]
+    formats = sorted(ours, key=lambda format_: format_.reasoning_end != declared.reasoning_end)
     formats.insert(sum(format_.reasoning_end == declared.reasoning_end for format_ in formats), declared)
     return formats
 

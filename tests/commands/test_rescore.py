@@ -1,5 +1,6 @@
 """`forgeway rescore` and its route."""
 
+import asyncio
 import sys
 
 import pytest
@@ -7,9 +8,12 @@ from typer.testing import CliRunner
 
 from forgeway import ForgewayError
 from forgeway.cli import load_command
-from forgeway.commands.rescore_sources import _agents_own, from_file
-from forgeway.settings import as_environment
+from forgeway.commands.rescore_sources import _not_the_agents, from_file
+from forgeway.pool import RunLockRequest
+from forgeway.settings import EngineSettings, as_environment
+from tests.support.in_process import ADMIN, gateway_here
 from tests.support.pool import commit, open_group, score, states
+from tests.support.scripted_engine import ScriptedEngine
 from tests.support.small_run import blocks
 from tests.support.stack import rows
 
@@ -127,5 +131,35 @@ def test_the_route_corrects_an_episode_by_the_id_of_a_reply(gateway):
 
 def test_a_pinned_judge_is_not_taken_for_the_agent_unless_the_agent_is_pinned_too():
     agent, judge = {"id": "a", "excluded": None}, {"id": "b", "excluded": "pinned"}
-    assert [call["excluded"] for call in _agents_own([agent, judge])] == [None, "other_model"]
-    assert _agents_own([judge]) == [judge]
+    assert "pinned" in _not_the_agents([agent, judge])
+    assert "pinned" not in _not_the_agents([judge])
+
+
+@pytest.fixture
+def with_engine(settings):
+    with ScriptedEngine() as engine:
+        yield settings.model_copy(update={"engine": EngineSettings(urls=[engine.url])})
+
+
+async def test_the_route_cannot_change_a_launchers_reward_while_a_run_is_alive_and_the_command_can(
+    forgeway, pool, with_engine, tmp_path
+):
+    launchers, own = await open_group(pool, scorer="token"), await open_group(pool)
+    for group in (launchers, own):
+        await score(pool, group, [0, 1])
+    guarded, free = (group["episodes"][0]["id"] for group in (launchers, own))
+    await pool.runs.lock("run", RunLockRequest(holder="me", host="here", pid=1, pid_namespace=""))
+    (tmp_path / "fixed.csv").write_text(f"id,reward\n{guarded},0.5\n")
+
+    async with gateway_here(with_engine) as http:
+
+        async def post(episode_id):
+            body = {"reward": 1000, "reason": "r"}
+            return await http.post(f"/api/episodes/{episode_id}/rescore", json=body, headers=ADMIN)
+
+        refused = await post(guarded)
+        assert (refused.status_code, refused.json()["error"]["code"]) == (409, "run_in_progress")
+        assert (await post(free)).status_code == 200
+        await asyncio.to_thread(forgeway, "rescore", "fixed.csv")
+        await pool.runs.unlock("run", "me")
+        assert (await post(guarded)).json()["old_reward"] == 0.5

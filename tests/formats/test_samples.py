@@ -37,6 +37,10 @@ async def test_a_releases_database_and_checkpoint_open_and_the_run_goes_on(
 
         async with gateway_here(settings) as http:
             reply = (await chat(http, HISTORY, "/e/open/v1")).json()
+            with_ban = await chat(http, HISTORY, "/e/other/v1", bad_words=["no"])
+    if release == "0.1.0":  # it served that field, so its experiments still do
+        [call] = rows(settings, "SELECT sampling FROM calls WHERE id = $1", with_ban.json()["id"])
+        assert call["sampling"]["asked"] == {"bad_words": True}
     assert rows(settings, "SELECT parent_id FROM calls WHERE id = $1", reply["id"])[0]["parent_id"] is not None
     await run_trainer(settings, max_steps=2)
     assert rows(settings, "SELECT step FROM groups ORDER BY position") == [{"step": 1}, {"step": 2}]

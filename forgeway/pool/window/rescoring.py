@@ -5,16 +5,19 @@ Invariants:
   finds at its commit that a reward has changed, and is taken again.
 - The corrections of one call become visible together, so a group is never trained on half of them.
 - The old reward is kept, for as long as its episode is.
+- A corrected group is judged by the gateway's settings, like any other, whichever process makes the correction.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from pydantic import BaseModel
 from sqlalchemy import Row
 
 from ... import jsontext
 from ...advantages import drop_reason
+from ...settings import RewardSettings, WindowSettings
 from ..db import Part, Record, Transaction, transactional
 from ..episodes import EPISODE_ID
 from ..errors import Conflict, NotFound
@@ -63,7 +66,24 @@ class Rescored:
     first_trained_version: int | None
 
 
+class _GroupRules(BaseModel):
+    """The settings that decide whether a group is trained on."""
+
+    reward: RewardSettings
+    window: WindowSettings
+
+
 class Rescoring(Part):
+    @transactional
+    async def record_rules(self, tx: Transaction) -> None:
+        """A gateway calls this as it starts. Its settings may come from flags, which no other process can see."""
+        await tx.run("UPDATE _experiment SET group_rules = :rules", rules=self._own_rules().model_dump_json())
+
+    @transactional
+    async def has_rules(self, tx: Transaction) -> bool:
+        """If not, this process's own settings take their place."""
+        return bool(await tx.value("SELECT group_rules IS NOT NULL FROM _experiment"))
+
     @transactional
     async def find(self, tx: Transaction, any_id: str) -> Record:
         """The episode's `id`, `group_id`, `reward` and `first_trained_version`. Raises if it cannot be rescored."""
@@ -104,6 +124,9 @@ class Rescoring(Part):
     async def history(self, tx: Transaction, episode_id: str) -> list[Record]:
         return await tx.records("SELECT * FROM rescores WHERE episode_id = :id ORDER BY id", id=episode_id)
 
+    def _own_rules(self) -> _GroupRules:
+        return _GroupRules(reward=self._settings.reward, window=self._settings.window)
+
     async def _reconsider(self, tx: Transaction, group_id: str) -> None:
         """Judge a closed group that is not yet trained by its new rewards, which may give or take its signal."""
         row = await tx.one("SELECT split, state, drop_reason FROM _groups WHERE id = :id", id=group_id)
@@ -111,18 +134,20 @@ class Rescoring(Part):
         if row.split != "train" or not (is_queued or row.drop_reason == "no_signal"):
             return
         group = await load_group(tx, group_id, tokens=False)
-        await store_speeds(tx, group, self._settings.reward)
-        if reason := drop_reason(group, self._settings.reward):
+        recorded = await tx.value("SELECT CAST(group_rules AS text) FROM _experiment")
+        rules = _GroupRules.model_validate_json(recorded) if recorded else self._own_rules()
+        await store_speeds(tx, group, rules.reward)
+        if reason := drop_reason(group, rules.reward):
             await drop_group(tx, group_id, reason)
         elif not is_queued:
-            await self._requeue(tx, group_id)
+            await self._requeue(tx, group_id, rules.window.max_lag)
 
-    async def _requeue(self, tx: Transaction, group_id: str) -> None:
+    async def _requeue(self, tx: Transaction, group_id: str, max_lag: int) -> None:
         """At the tail: its old position would move the head back, and hold up the groups that were admitted since."""
         reason = None
         if await tx.value(f"SELECT {FROM_ABANDONED} FROM _groups g WHERE id = :id", id=group_id):
             reason = "abandoned"
-        elif await staleness(tx, group_id) > self._settings.window.max_lag:
+        elif await staleness(tx, group_id) > max_lag:
             reason = "stale"
         if reason:
             await tx.run("UPDATE _groups SET drop_reason = :reason WHERE id = :id", id=group_id, reason=reason)

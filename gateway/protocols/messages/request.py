@@ -107,7 +107,6 @@ class _Body(reading.Body, kw_only=True):
 
 def read(raw: dict[str, Any], images: Images = "refuse") -> MessagesExchange:
     body = reading.parse(raw, _Body)
-    flags.refuse_unsupported(raw)
     messages = list(_system(body.system or "", "system", images))
     for index, message in enumerate(body.messages):
         # A system message keeps its place: moving it to the top would rewrite the prompt's prefix.

@@ -80,7 +80,6 @@ class _Body(reading.Body, kw_only=True):
 
 def read(raw: dict[str, Any], images: Images = "refuse") -> ResponsesExchange:
     body = reading.parse(raw, _Body)
-    flags.refuse_unsupported(raw, followed=("top_logprobs",))
     for name, (what, fix) in _SERVER_STATE.items():
         if raw.get(name):
             raise reading.unsupported(name, what, fix)
@@ -104,7 +103,7 @@ def read(raw: dict[str, Any], images: Images = "refuse") -> ResponsesExchange:
         logprobs="message.output_text.logprobs" in (body.include or ()) or bool(body.top_logprobs),
         top_logprobs=body.top_logprobs or 0,
         template_kwargs=body.chat_template_kwargs or {},
-        overridden=flags.overridden(raw, {"tools.strict": toolbox.any_strict}),
+        overridden=flags.overridden(raw, {"tools.strict": toolbox.any_strict}, followed=("top_logprobs",)),
         references=tuple(references),
         stream=bool(body.stream),
         subject=reading.identifier(body.safety_identifier or body.user or "", "user") or None,

@@ -12,12 +12,13 @@ import pytest
 from forgeway import ForgewayError
 from forgeway.adapters.launcher.argv import hook_files
 from forgeway.adapters.launcher.checks import run_lock as locking
-from forgeway.adapters.launcher.checks.verifier import SAME_CRASHES, FirstVerifiers
+from forgeway.adapters.launcher.checks.agent_files import AgentFiles
+from forgeway.adapters.launcher.checks.verifier import SAME_CRASHES, FirstVerifiers, verdict_of
 from forgeway.adapters.launcher.display import Display
 from forgeway.adapters.launcher.gateway import LauncherClient
 from forgeway.adapters.launcher.process import ProcessResult, Stage
 from forgeway.adapters.verdict import Verdict
-from forgeway.pool import open_pool
+from forgeway.pool import Correction, open_pool
 from forgeway.settings import as_environment, load_settings
 from tests.support.launching import AGENT, REPLY_AS_REWARD, asked, episodes_of, launch, start_run, write_tasks
 from tests.support.pool import commit
@@ -85,6 +86,41 @@ def test_one_bad_row_does_not_stop_a_run():
         verifiers_ending_in(*crashes, tasks="ab").check()
 
 
+@pytest.mark.parametrize(
+    ("hook", "reward"),
+    [
+        ("{python} solution.py", 0),
+        ("{python} src/check_prime.py", 0),
+        ("sh solution.sh", 0),
+        ("bash solution.sh", 0),
+        ("true && ./a.out", 0),
+        ("touch solution; ./solution", 0),
+        ("echo no_such_command > solution.sh; sh solution.sh", 0),
+        ("pyton verify.py", None),
+        ("pyton solution.py", None),
+        ("bash -c 'pyton solution.py'", None),
+        ("{python} verfiy.py", None),
+        ("sh scripts/run_tests.sh", None),
+        ("{python} comprae.py", None),
+        ("{python} {home}/solution.py", None),
+        ("echo no_such_command > grade.sh; sh grade.sh", None),
+    ],
+)
+def test_a_program_that_the_agent_did_not_deliver_scores_0_and_a_mistyped_verifier_is_an_error(tmp_path, hook, reward):
+    (tmp_path / "compare.py").touch()
+    (workdir := tmp_path / "work").mkdir()
+    hook = hook.format(python=PYTHON, home=tmp_path)
+    done = subprocess.run(hook, shell=True, cwd=workdir, capture_output=True, text=True)
+    result = ProcessResult(stage=Stage.VERIFIER, command=hook, code=done.returncode, seconds=0, stderr=done.stderr)
+    verdict = verdict_of(result, None, 0, AgentFiles(workdir, "Write src/check_prime.py.", tmp_path))
+    assert (verdict.reward, "could not start" in (verdict.error or "")) == (reward, reward is None)
+
+
+async def rescore(settings, correction):
+    async with open_pool(settings) as pool:
+        await pool.rescoring.rescore([correction])
+
+
 def test_the_row_is_stored_and_an_edited_verifier_is_named_on_resume(gateway, tmp_path):
     row = {"id": "a", "prompt": "p", "answer": 10**30 + 1, "gap": float("nan"), "blob": "x" * 2**20}
     tasks = write_tasks(tmp_path, [row])
@@ -96,9 +132,8 @@ def test_the_row_is_stored_and_an_edited_verifier_is_named_on_resume(gateway, tm
     assert "was edited" not in first.stdout
 
     (tmp_path / "verify.sh").write_text("exit 1")
-    gateway.admin.post(
-        f"/api/episodes/{episodes_of(gateway, tasks)[0]['id']}/rescore", json={"reward": 0, "reason": "r"}
-    )
+    # The route would refuse if another test's run had left its lock behind.
+    asyncio.run(rescore(gateway.settings, Correction(id=episodes_of(gateway, tasks)[0]["id"], reward=0, reason="r")))
     second = launch(gateway.settings, *arguments, "--epochs", 3, cwd=tmp_path)
     assert second.stdout.count("verify.sh was edited") == 1
     assert "1 rewards are not the verifier's" in second.stdout

@@ -125,6 +125,45 @@ def test_an_engines_500_fails_the_episode_whatever_its_reward(gateway):
     gateway.openai().chat.completions.create(model="policy", messages=HELLO)  # clears the engine's count of failures
 
 
+IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"messages": IMAGE}, "cannot serve images"),
+        ({"extra_body": {"bad_words": ["no"]}}, "bad_words"),
+        ({"temperature": 3}, "temperature"),
+        ({"model": "policy@999"}, "does not exist"),
+    ],
+)
+def test_a_refusal_that_the_policy_did_not_cause_fails_the_episode(gateway, episode, ask, fields, cause):
+    ask()
+    with pytest.raises(openai.APIStatusError):
+        ask(**fields)
+    finished = finish(gateway, episode)
+    assert (finished["state"], finished["reward"]) == ("failed", None)
+    assert cause in finished["error"]
+
+
+def test_an_agent_that_goes_on_after_a_refusal_is_scored(gateway, episode, ask):
+    ask()
+    with pytest.raises(openai.BadRequestError):
+        ask(messages=IMAGE)
+    ask()
+    assert finish(gateway, episode)["state"] == "scored"
+    assert 'forgeway_refused_calls_total{code="unsupported"}' in gateway.admin.get("/metrics").text
+
+
+def test_a_policy_that_runs_into_a_limit_is_scored(gateway):
+    one, _ = open_group(gateway, max_calls=2)["episodes"]
+    create = gateway.openai(one["id"], api_key=one["api_key"]).chat.completions.create
+    create(model="policy", messages=HELLO), create(model="policy", messages=HELLO)
+    with pytest.raises(openai.PermissionDeniedError):
+        create(model="policy", messages=HELLO)
+    assert finish(gateway, one["id"])["state"] == "scored"
+
+
 @pytest.mark.parametrize(
     ("failed", "then", "state"),
     [

@@ -88,6 +88,30 @@ def test_naming_the_rewards_field_corrects_episodes_that_were_imported_without_i
     pooled(text)
     assert "1 episodes keep another reward" in caplog.text
     assert pooled.sql("SELECT reward FROM episodes") == [(0.25,)]
+    assert pooled.sql("SELECT old_reward, new_reward FROM rescores") == [(1, 0.25)]
+
+
+def test_an_edited_record_names_the_episode_that_it_leaves_behind(pooled, caplog):
+    pooled(LINES)
+    pooled(LINES + json.dumps(RECORDS[0] | {"task": "nuts"}))
+    assert "earlier import" not in caplog.text
+    [(old,)] = pooled.sql("SELECT id FROM episodes WHERE task = 'nuts'")
+    pooled(LINES + json.dumps(RECORDS[0] | {"task": "screws"}))
+    assert f"1 episodes of an earlier import, such as {old}," in caplog.text
+
+
+def test_a_record_that_0_1_0_imported_without_its_thinking_is_not_stored_again(pooled, caplog):
+    reply = {"role": "assistant", "content": "Hello", "thinking": "Hm."}
+    record = {"system": "Be brief.", "messages": [{"role": "user", "content": "Hi"}, reply]}
+    old_id = "imported_f1c1ffac19f0ce93c8b125daf2ac1cc3"  # as that release computes it
+    pooled(LINES)
+    pooled.sql(
+        "INSERT INTO _episodes (id, origin, task, domain, state, reward) "
+        f"VALUES ('{old_id}', 'imported', 't', 'shop', 'scored', 1)"
+    )
+    pooled(json.dumps(record))
+    assert pooled.sql("SELECT count(*) AS n FROM episodes") == [(3,)]
+    assert f"such as {old_id}, stay as release 0.1.0 imported them" in caplog.text
 
 
 def test_nul_half_an_emoji_and_nan_in_an_unused_field_are_stored(pooled):

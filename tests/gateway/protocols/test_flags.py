@@ -2,12 +2,12 @@
 
 import uuid
 
-import openai
 import pytest
 
 from forgeway.gateway.call.generate import _feed_until_stop
-from forgeway.gateway.conversation import Message
+from forgeway.gateway.conversation import Message, Refusal
 from forgeway.gateway.engines import Chunk
+from forgeway.gateway.protocols.flags import refuse_unsupported
 from tests.gateway.protocols.test_requests import read, refusal
 from tests.gateway.protocols.test_through_the_gateway import HELLO, every_protocol, result, tool
 from tests.support.model_families import PLAIN, codec_of
@@ -129,7 +129,8 @@ def test_vllms_own_fields_for_a_json_schema_are_followed(protocol):
         assert read(protocol, **fields).sampling.json_schema == schema
     assert refusal(protocol, guided_json="[").param == "guided_json"
     assert refusal(protocol, guided_json=schema, structured_outputs={"json_object": True}).status == 400
-    assert refusal(protocol, structured_outputs={"regex": "a+"}).param == "structured_outputs.regex"
+    with pytest.raises(Refusal, match=r"structured_outputs\.regex"):
+        refuse_unsupported(read(protocol, structured_outputs={"regex": "a+"}))
 
 
 @pytest.mark.parametrize("stop", ["STOP0", "STOP63"], ids=["the engine's", "the gateway's"])
@@ -166,7 +167,8 @@ def test_tokens_that_arrive_together_with_a_stop_string_are_cut_after_it():
     ],
 )
 def test_a_field_that_cannot_be_followed_is_refused_unless_it_asks_for_nothing(protocol, name, value, neutral):
-    assert refusal(protocol, **{name: value}).param == name
+    with pytest.raises(Refusal, match=f"^{name}: "):
+        refuse_unsupported(read(protocol, **{name: value}))
     assert read(protocol, **{name: neutral}) == read(protocol)
 
 
@@ -191,11 +193,6 @@ def test_a_field_that_clients_always_send_is_served_and_recorded(gateway, sdks, 
     [call] = gateway.calls(episode)
     assert call["sampling"]["asked"] == asked
     assert all(f"an agent sets {name}," in gateway.log for name in asked)
-
-
-def test_a_template_variable_that_the_experiment_lacks_is_refused_with_the_setting(sdks):
-    with pytest.raises(openai.BadRequestError, match=r"gateway\.chat_template_kwargs"):
-        sdks.chat(body_of("chat", HELLO, chat_template_kwargs={"enable_thinking": False}))
 
 
 @pytest.mark.parametrize(("text", "shown"), [("No such file", "Error: No such file"), ("OSError: 2", "OSError: 2")])

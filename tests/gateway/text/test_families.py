@@ -297,3 +297,10 @@ def test_a_damaged_reply_parses_the_same_however_it_is_chunked(family, data):
         return message, parser.stop_sequence, parser.overhang, flags
 
     assert outcome(1) == outcome(data.draw(st.integers(2, 9))) == outcome(None)
+
+
+@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.name)
+def test_an_experiment_from_0_1_keeps_plain_text_tools_where_that_release_had_no_format(family):
+    is_new = family.format in ("Mistral", "Mistral JSON", "Kimi", "Gemma", "Granite")
+    assert codec_of(family).with_formats_of_0_1().format == ("plain text" if is_new else family.format)
+    assert codec_of(family).format == family.format

@@ -2,7 +2,8 @@
 
 import pytest
 
-from forgeway.pool import Conflict, Correction, NotFound
+from forgeway.pool import Conflict, Correction, NotFound, open_pool
+from forgeway.settings import WindowSettings
 from tests.support.in_process import whole_database
 from tests.support.pool import commit, open_group, publish, score, states
 
@@ -110,3 +111,13 @@ async def test_only_a_scored_episode_can_be_rescored(pool):
     for episode_id, error in ((failed["id"], Conflict), (still_open["id"], Conflict), ("nothing", NotFound)):
         with pytest.raises(error):
             await rescore(pool, episode_id, 0)
+
+
+async def test_a_corrected_group_is_judged_by_the_gateways_settings_and_not_the_callers(pool):
+    first, _ = await scored_group(pool, [1, 1])
+    async with pool.trainer_lock() as lock:
+        await train_a_step(pool, lock)
+    strict = pool.settings.model_copy(update={"window": WindowSettings(max_lag=0)})
+    async with open_pool(strict) as gateways:
+        await gateways.rescoring.record_rules()
+    assert (await rescore(pool, first, 0)).drop_reason == "stale"
