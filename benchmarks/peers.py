@@ -17,6 +17,7 @@ Post = Callable[[str, Any], Awaitable[Any]]
 
 class Peer(NamedTuple):
     name: str
+    url: str
     pid: int
     open_episode: Callable[[Post, int], Awaitable[str]]
     """Gives an episode's base URL."""
@@ -35,7 +36,7 @@ def agent_lightning(environment: Path, engine_url: str) -> Iterator[Peer]:
     with _running([environment.absolute() / "bin/agl-server", *options], url) as pid:
         model = [{"model": "policy", "endpoint": f"{engine_url}/v1"}]
         httpx.post(f"{url}/api/models", json=model, headers={"authorization": f"Bearer {ADMIN_KEY}"}).raise_for_status()
-        yield Peer("Agent Lightning", pid, open_episode)
+        yield Peer("Agent Lightning", url, pid, open_episode)
 
 
 @contextmanager
@@ -54,7 +55,7 @@ def rllm(environment: Path, engine_url: str) -> Iterator[Peer]:
         "--db-path=traces.db",
     ]
     with _running([environment.absolute() / "bin/rllm-model-gateway", *options], url) as pid:
-        yield Peer("rLLM", pid, open_episode)
+        yield Peer("rLLM", url, pid, open_episode)
 
 
 PEERS = (agent_lightning, rllm)

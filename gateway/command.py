@@ -20,6 +20,7 @@ from forgeway.settings import Settings
 from forgeway.up.open_files import allow_open_files
 from forgeway.up.ports import listen
 
+from .api.connections import WriteTimeoutProtocol
 from .api.keys import Keys
 from .app import running_app
 from .limits import CALLS_IN_FLIGHT
@@ -84,7 +85,7 @@ async def _serve(settings: Settings, codec: Codec, keys: Keys, grader: Grader, l
             server = _Server(
                 uvicorn.Config(
                     app,
-                    http="httptools",
+                    http=WriteTimeoutProtocol,
                     ws="none",
                     lifespan="off",
                     log_config=None,

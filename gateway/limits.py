@@ -7,6 +7,8 @@ NESTING = 64
 """The depth of a tool schema, a response format or metadata."""
 CALLS_IN_FLIGHT = 4096
 """For each gateway process."""
+WRITE_SECONDS = 20.0
+"""How long a client may leave its response unread, once the socket's buffers are full."""
 
 # The content of one request. docs/reference/protocols.md lists these.
 MESSAGES = 20_000

@@ -31,6 +31,9 @@ from .response import ResponseWriter
 
 log = logging.getLogger(__name__)
 
+UNSTREAMED_INTERVAL = 16
+"""The tokens in each of the engine's events, when only the gateway watches them and the client waits for the end."""
+
 
 class Completion(Sampled, frozen=True, kw_only=True):
     """A sampled reply, and how it was sampled."""
@@ -74,6 +77,7 @@ class Sampler:
             prompt_ids=prompt.ids,
             sampling={**values, "stop_token_ids": prompt.codec.stop_ids},
             stream=request.stream or self._grader.watches_tokens,
+            stream_interval=1 if request.stream else UNSTREAMED_INTERVAL,
             episode_id=placement.episode_id,
             group_id=episode and episode.group_id,
             position=episode and episode.position,

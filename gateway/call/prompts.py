@@ -62,7 +62,7 @@ class Prompts:
         self._keep_reasoning = pool.settings.gateway.reasoning == "keep"
         self._tokens: LRUCache[str, array[int]] = LRUCache(_CACHED_TOKENS, lambda ids: len(ids) + _ENTRY_TOKENS)
 
-    async def build(self, placement: Placement, limit: int | None) -> Prompt:
+    async def build(self, placement: Placement, limit: int) -> Prompt:
         request, parent, fork = placement.history.request, placement.parent, placement.fork
         if (parent is None and limits.too_deep(request.tools)) or limits.too_deep(request.sampling.json_schema):
             raise Refusal(400, "too_deep", f"a schema is nested more than {limits.NESTING} levels deep; flatten it")
@@ -98,7 +98,7 @@ class Prompts:
         self._codecs.clear_cache()
 
     async def _render(
-        self, codec: Codec, placement: Placement, base: "array[int]", limit: int | None
+        self, codec: Codec, placement: Placement, base: "array[int]", limit: int
     ) -> "tuple[array[int], int]":
         """Return the prompt's ids, and how many of them it shares with the base."""
         request, parent = placement.history.request, placement.parent

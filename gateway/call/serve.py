@@ -90,9 +90,10 @@ class CallServer:
             await self._release(placement, writer)
 
     async def count_tokens(self, request: Request, caller: Caller) -> int:
+        """A prompt a little past the context is still counted. One far past it is refused, as a call's would be."""
         self._check(request, caller)
         placement = await place(self._pool, request, caller, reserve=False)
-        return len((await self.prompts.build(placement, limit=None)).ids)
+        return len((await self.prompts.build(placement, await self._fleet.context_limit())).ids)
 
     def _check(self, request: Request, caller: Caller) -> None:
         log_about(episode=caller.episode_id)

@@ -1,7 +1,7 @@
 """The HTTP client of one engine. Every failure, of the connection or of the response, is raised as `EngineError`."""
 
 import json
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
 from functools import cache
 from typing import Any, TypeVar
@@ -12,6 +12,8 @@ from aiohttp.http import HttpProcessingError
 
 from forgeway import jsontext
 from forgeway.settings import EngineSettings
+
+from .joining import Joiner
 
 T = TypeVar("T")
 
@@ -62,6 +64,7 @@ class EngineClient:
     def __init__(self, url: str, session: aiohttp.ClientSession, settings: EngineSettings) -> None:
         self.url = url
         self._session = session
+        self._joiner = Joiner()
         self._headers = {"content-type": "application/json", "accept-encoding": "identity"}
         if settings.api_key:
             self._headers["authorization"] = f"Bearer {settings.api_key.get_secret_value()}"
@@ -95,8 +98,13 @@ class EngineClient:
     async def read(self, method: str, path: str, body: object = None, *, seconds: float | None = None) -> bytes:
         return b"".join([part async for part in self.stream(method, path, body, seconds=seconds or ANSWER_SECONDS)])
 
-    async def stream(self, method: str, path: str, body: object, *, seconds: float) -> AsyncGenerator[bytes, None]:
-        """Yield the response's bytes. Closing this early closes the connection, which is how a generation is aborted."""
+    async def stream(
+        self, method: str, path: str, body: object, *, seconds: float, joins: Callable[[], bool] = lambda: False
+    ) -> AsyncGenerator[bytes, None]:
+        """Yield the response's bytes. Closing this early closes the connection, which is how a generation is aborted.
+
+        `joins` is asked after each part whether the next may wait a moment, to be read with what follows it.
+        """
         try:
             async with self._session.request(
                 method,
@@ -111,6 +119,8 @@ class EngineClient:
                     raise BadResponse(f"answers {response.status} to {path} ({detail})", response.status, detail)
                 while part := await response.content.readany():
                     yield part
+                    if joins() and response.connection and response.connection.transport:
+                        self._joiner.pause_until_tick(response.connection.transport)
         except (aiohttp.ClientError, HttpProcessingError, OSError, ValueError) as error:
             raise EngineError(f"does not answer ({_reason(error)})") from error
 

@@ -24,6 +24,8 @@ class Generation(msgspec.Struct, kw_only=True):
     sampling: dict[str, Any]
     """Under vLLM's own names, with every value given."""
     stream: bool
+    stream_interval: int = 1
+    """The tokens that the engine may put in one event. It counts tokens, not time, so a slow stream's would wait long."""
     episode_id: str
     group_id: str | None
     position: int | None
@@ -99,6 +101,7 @@ def request_body(generation: Generation, served: ServedVersion) -> dict[str, Any
         body["stop"] = generation.sampling["stop"][:ENGINE_STOP_STRINGS]
     if generation.stream:
         body["stream_options"] = {"include_usage": True}
+        body["stream_interval"] = generation.stream_interval
     return body
 
 

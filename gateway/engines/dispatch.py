@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from ..conversation import Refusal
 from .client import COMPLETIONS, READ_TIMEOUT_SECONDS, BadResponse, EngineError, decode
 from .completions import Chunk, ChunkReader, CompletionResponse, Generation, request_body
+from .joining import UNJOINED_TOKENS
 from .records import ServedVersion
 from .routing import Route
 from .state import Engine, FleetView
@@ -125,7 +126,7 @@ class Dispatch:
                 body |= await self._prefill(generation, prefillers)
             began = time.monotonic()
             if generation.stream:
-                async with _post(engine, body) as parts:
+                async with _post(engine, body, joins=lambda: reader.tokens >= UNJOINED_TOKENS) as parts:
                     while part := await _next_part(engine, parts):
                         if chunk := reader.feed(part):
                             if not route.started:
@@ -180,8 +181,10 @@ class Dispatch:
             view.router.end(route, engine.load)
 
 
-def _post(engine: Engine, body: dict[str, Any]) -> aclosing[AsyncGenerator[bytes, None]]:
-    return aclosing(engine.client.stream("POST", COMPLETIONS, body, seconds=READ_TIMEOUT_SECONDS))
+def _post(
+    engine: Engine, body: dict[str, Any], *, joins: Callable[[], bool] = lambda: False
+) -> aclosing[AsyncGenerator[bytes, None]]:
+    return aclosing(engine.client.stream("POST", COMPLETIONS, body, seconds=READ_TIMEOUT_SECONDS, joins=joins))
 
 
 async def _read_whole(engine: Engine, body: dict[str, Any]) -> bytes:

@@ -130,7 +130,7 @@ class ReplyParser:
         self.empty_reasoning = False
         self._vocabulary = vocabulary
         self._stop_ids = stop_ids
-        self._decoder = vocabulary.decoder()
+        self._decode, self._flush = vocabulary.decoder()
         self._stops = _StopStrings(stop, include=include_stop)
         self._splitter = grammar.splitter(start.parser_prefix, tools)
         self._reasoning = _Channel("reasoning", after_marker=True)
@@ -142,9 +142,9 @@ class ReplyParser:
         self._unsent: list[Delta] = []
         if start.prefilled:
             # SentencePiece drops the space that starts a text, so decode a throwaway token first.
-            self._decoder.feed(vocabulary.encode("a"))
+            self._decode(vocabulary.encode("a"))
         if opener:
-            self._route(self._splitter.feed(self._decoder.feed(list(opener))))
+            self._route(self._splitter.feed(self._decode(opener)))
 
     @property
     def stop_sequence(self) -> str | None:
@@ -160,12 +160,12 @@ class ReplyParser:
         if ids:
             self._ended_turn = ids[-1] in self._stop_ids
         text_ids = self._vocabulary.decodable([id_ for id_ in ids if id_ not in self._stop_ids])
-        if text := self._stops.feed(self._decoder.feed(text_ids)):
+        if text := self._stops.feed(self._decode(text_ids)):
             self._route(self._splitter.feed(text))
         return self._take_unsent()
 
     def finish(self) -> tuple[list[Delta], Message]:
-        text = self._stops.feed(self._decoder.flush(), final=True)
+        text = self._stops.feed(self._flush(), final=True)
         ended = self._ended_turn and self.stop_sequence is None
         self._route(self._splitter.feed(text) + self._splitter.finish(ended=ended))
         self._unsent += self._text.finish()

@@ -12,8 +12,9 @@ import re
 import secrets
 import threading
 from array import array
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from copy import copy
+from functools import partial
 from typing import Any
 
 from cachetools import LRUCache
@@ -22,6 +23,7 @@ from tokenizers.decoders import DecodeStream
 from transformers.utils.chat_parsing.token_ids import TokenIdDecoder
 
 from ..conversation import Refusal
+from .incremental import IncrementalDecoder
 
 _CACHE_BYTES = 16 << 20
 _CHUNK_CHARACTERS = 1 << 15
@@ -131,13 +133,14 @@ class Vocabulary:
     def token_texts(self, ids: Sequence[int]) -> list[str]:
         """The text that each id adds. A character of several tokens comes with the last of them."""
         stream = DecodeStream(skip_special_tokens=False)
-        return [(id_ != self._boundary_id and stream.step(self._backend, id_)) or "" for id_ in ids]
+        decoder = IncrementalDecoder(self._backend, partial(stream.step, self._backend))
+        return [decoder.feed(self.decodable([id_])) for id_ in ids]
 
-    def decoder(self) -> TokenIdDecoder:
-        """An incremental decoder, in whose output only real control tokens can match a marker."""
+    def decoder(self) -> tuple[Callable[[Sequence[int]], str], Callable[[], str]]:
+        """The `feed` and the `flush` of a decoder in whose output only real control tokens can match a marker."""
         decoder = copy(self._decoder)
         decoder.flush()  # gives the copy a stream of its own; a new decoder would list the whole vocabulary again
-        return decoder
+        return IncrementalDecoder(self._backend, decoder.feed).feed, decoder.flush
 
     def decodable(self, ids: Sequence[int]) -> list[int]:
         """Drop our boundary token. A model can sample its id, as an output layer is often wider than the vocabulary."""
