@@ -44,7 +44,7 @@ async def running_app(pool: Pool, codec: Codec, keys: Keys, grader: Grader) -> A
     viewer = viewer_key(admin_key(pool.settings))
     # An episode must not be scored while the note that its call failed is still on its way to Postgres.
     after_faults = [Depends(server.faults.all_written)]
-    app.include_router(control_routes(pool, keys, fleet, server.prompts.clear_cache), dependencies=after_faults)
+    app.include_router(control_routes(pool, keys, fleet, server.clear_caches), dependencies=after_faults)
     for router in (launcher_routes(pool), data_routes(pool, codec, viewer), page_routes(), metrics_routes(pool)):
         app.include_router(router)
     app.add_middleware(AuthMiddleware, keys=keys, viewer_key=viewer)

@@ -80,7 +80,7 @@ class BackgroundTasks:
         erasures = await self._pool.erasure.count()
         if erasures != self._erasures:
             self._erasures = erasures
-            self._server.prompts.clear_cache()
+            self._server.clear_caches()
 
     async def _log_silent_database(self) -> None:
         """A Postgres that is frozen or cut off gives no error: the other tasks just wait for it."""

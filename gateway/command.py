@@ -7,7 +7,7 @@ import os
 import signal
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import uvicorn
 import uvloop
@@ -24,6 +24,7 @@ from .api.connections import WriteTimeoutProtocol
 from .api.keys import Keys
 from .app import running_app
 from .limits import CALLS_IN_FLIGHT
+from .offload import favour_the_event_loop
 from .rewards import Grader
 from .text import Codec
 from .workers import run_workers
@@ -102,5 +103,6 @@ async def _serve(settings: Settings, codec: Codec, keys: Keys, grader: Grader, l
             gc.freeze()
             gc.set_threshold(20_000)  # at the default of 700, parsing one long history triggers a collection
             log.info("serving %s at %s/v1", settings.model, local_url(settings))
+            favour_the_event_loop()
             with publishing_url(settings):
                 await server.serve([listener])

@@ -5,23 +5,23 @@ Every error is answered in the shape of the protocol that the client speaks.
 
 import re
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from forgeway import jsontext
 from forgeway.pool import Pool
 from forgeway.types import PINNED_PREFIX
 
-from .. import limits
+from .. import limits, offload
 from ..call.errors import as_refusal
 from ..call.placement import Caller, check_access
 from ..call.response import ResponseWriter, send_json, send_refusal
 from ..call.serve import CallServer
 from ..conversation import Refusal
 from ..metrics import count_refusal
-from ..protocols import PROTOCOLS, WireProtocol
+from ..protocols import PROTOCOLS, Exchange, WireProtocol
 from .keys import Keys, presented_key
 
 _EPISODE_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
@@ -76,9 +76,7 @@ class AgentRoutes:
             if path.endswith("/models"):
                 return await send_json(send, 200, await self._models(caller))
             self._check_method_and_load(scope, headers)
-            body = _parse(await read_body(receive, headers, limits.BODY_BYTES), headers)
-            exchange = protocol.read(body, self._pool.settings.gateway.images)
-            del body  # it would stay in memory until the reply ends
+            exchange = await self._read(protocol, receive, headers, caller)
             if path.endswith("/count_tokens"):
                 tokens = await self._server.count_tokens(exchange.request, caller)
                 return await send_json(send, 200, {"input_tokens": tokens})
@@ -95,6 +93,15 @@ class AgentRoutes:
             self._requests -= 1
             if writer:
                 writer.close()
+
+    async def _read(
+        self, protocol: WireProtocol, receive: Receive, headers: Mapping[str, str], caller: Caller
+    ) -> Exchange:
+        raw = await read_body(receive, headers, limits.BODY_BYTES)
+        if headers.get("content-encoding", "identity") != "identity":
+            raise Refusal(415, "unsupported_encoding", "compressed bodies are not read; send plain JSON")
+        read = partial(self._server.bodies.read, protocol, raw, scope=caller)
+        return await offload.run(read, heavy=len(raw) > offload.CHARACTERS_TO_READ)
 
     def _identify(self, scope: Scope, headers: Mapping[str, str]) -> Caller:
         episode_id = scope["path_params"].get("episode")
@@ -122,16 +129,3 @@ class AgentRoutes:
         common = {"object": "model", "type": "model", "owned_by": "forgeway", "created": 0}
         models = [{"id": name, "display_name": name, "created_at": "1970-01-01T00:00:00Z", **common} for name in names]
         return {"object": "list", "data": models, "has_more": False, "first_id": names[0], "last_id": names[-1]}
-
-
-def _parse(raw: bytes, headers: Mapping[str, str]) -> dict[str, Any]:
-    if headers.get("content-encoding", "identity") != "identity":
-        raise Refusal(415, "unsupported_encoding", "compressed bodies are not read; send plain JSON")
-    try:
-        body = jsontext.loads(raw)
-    except ValueError as error:
-        message = f"the body is not valid JSON ({error}); send a JSON object in UTF-8"
-        raise Refusal(400, "invalid_json", message) from None
-    if not isinstance(body, dict):
-        raise Refusal(400, "invalid_json", "the body must be a JSON object, with `model` and the messages")
-    return body

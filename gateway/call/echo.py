@@ -38,19 +38,28 @@ def digest(*parts: bytes) -> bytes:
 
 
 def tools_digest(tools: Sequence[Tool]) -> bytes:
-    return digest(jsontext.dumps(tools, sort_keys=True))
+    return digest(normal_tools(tools))
+
+
+def normal_tools(tools: Sequence[Tool]) -> bytes:
+    return jsontext.dumps(tools, sort_keys=True)
 
 
 def histories(messages: Sequence[Message]) -> list[bytes]:
     """Item n is the digest of the first n messages."""
-    running = hashlib.sha256()
-    digests = [running.digest()[:DIGEST_BYTES]]
+    start = hashlib.sha256()
+    return [start.digest()[:DIGEST_BYTES], *continue_digests(start, messages)[1]]
+
+
+def continue_digests(earlier: "hashlib._Hash", messages: Sequence[Message]) -> tuple["hashlib._Hash", list[bytes]]:
+    """The hash of a history that goes on with these messages, and its digest after each of them."""
+    running, digests = earlier.copy(), []
     for message in messages:
         text = normal_form(message).encode("utf-8", "surrogatepass")
         running.update(b"%d:" % len(text))
         running.update(text)
         digests.append(running.digest()[:DIGEST_BYTES])
-    return digests
+    return running, digests
 
 
 def message_digest(message: Message) -> bytes:

@@ -4,11 +4,10 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from forgeway import jsontext
 from forgeway.pool import StoredConversation
 
 from ..conversation import Message, Tool
-from .echo import Echo, normal_form, tools_digest
+from .echo import Echo, normal_form, normal_tools, tools_digest
 
 _CONTEXT = 80
 """The characters that are shown on each side of a difference."""
@@ -29,7 +28,7 @@ def explain(messages: Sequence[Message], tools: Sequence[Tool], call_id: str, ne
         return fork
     at, reply_at = common_length(before, now), len(nearest.messages)
     if at >= reply_at and tools_digest(tools) != tools_digest(nearest.tools):
-        old, new = (jsontext.dumps(offer, sort_keys=True).decode() for offer in (nearest.tools, tools))
+        old, new = (normal_tools(offer).decode() for offer in (nearest.tools, tools))
         return Fork("tools_changed", {"call": call_id, "message": None, **_difference(old, new)}, reply_at)
     if at >= reply_at:
         reason = "reply_edited" if at < len(messages) and messages[at].role == "assistant" else "reply_dropped"

@@ -12,6 +12,7 @@ import logging
 import math
 import time
 from contextlib import aclosing
+from functools import partial
 from heapq import nlargest
 from operator import itemgetter
 from typing import Any
@@ -20,6 +21,7 @@ from msgspec.structs import replace
 
 from forgeway.settings import Settings
 
+from .. import offload
 from ..conversation import Delta, Message, Refusal, Request, TokenLogprob
 from ..engines import Chunk, Fleet, Generation
 from ..rewards import Grader, Sampled
@@ -75,6 +77,7 @@ class Sampler:
         parser = prompt.codec.parser(prompt.tail(), prompt.opener, tools, stop, include_stop=include_stop)
         generation = Generation(
             prompt_ids=prompt.ids,
+            prompt_json=prompt.tokens.json,
             sampling={**values, "stop_token_ids": prompt.codec.stop_ids},
             stream=request.stream or self._grader.watches_tokens,
             stream_interval=1 if request.stream else UNSTREAMED_INTERVAL,
@@ -93,7 +96,8 @@ class Sampler:
         elif (tokens.ids or not writer.disconnected) and (tokens.suspect or not usable):
             excluded = excluded or "bad_logprobs"
 
-        deltas, reply = parser.finish()
+        finish = partial(_finish, parser, [] if generation.stream else tokens.ids)
+        deltas, reply = await offload.run(finish, heavy=len(tokens.ids) > offload.TOKENS_TO_DECODE)
         if not request.parallel_calls:
             reply = _with_one_call(reply)
         finish_reason = tokens.finish_reason or "abort"
@@ -155,7 +159,7 @@ class Sampler:
                         if generation.has_unsent_stops:
                             last, deltas = _feed_until_stop(parser, last)
                         else:
-                            deltas = parser.feed(last.ids)
+                            deltas = parser.feed(last.ids) if generation.stream else []
                         ids += last.ids
                         logprobs += last.logprobs
                         top_logprobs += last.top_logprobs[: len(last.ids)]
@@ -186,6 +190,12 @@ def _feed_until_stop(parser: ReplyParser, chunk: Chunk) -> tuple[Chunk, list[Del
         if parser.stop_sequence is not None:
             return replace(chunk, ids=chunk.ids[:end], logprobs=chunk.logprobs[:end], finish_reason="stop"), deltas
     return chunk, deltas
+
+
+def _finish(parser: ReplyParser, unread: list[int]) -> tuple[list[Delta], Message]:
+    """An unstreamed reply is parsed only here, where a client that leaves cannot cancel the wait for a thread."""
+    parser.feed(unread)
+    return parser.finish()
 
 
 def _with_one_call(reply: Message) -> Message:

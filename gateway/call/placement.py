@@ -6,20 +6,20 @@ match starts a new episode.
 """
 
 import asyncio
-from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from msgspec import Struct
-from msgspec.structs import replace
 
-from forgeway import jsontext
 from forgeway.ids import new_id
-from forgeway.pool import RESERVATION_SECONDS, EarlierCall, EpisodeState, NewEpisode, Pool
+from forgeway.pool import RESERVATION_SECONDS, EpisodeState, NewEpisode, Pool
 
-from ..conversation import Message, Refusal, Request, in_call_order
+from .. import offload
+from ..conversation import Message, Refusal, Request
 from . import echo
 from .echo import Echo
 from .forks import Fork, explain, explain_removal
+from .history import Continued, Histories, History
 from .references import resolved_messages
 
 _RESERVE_PAUSES = (0.05, 0.1, 0.2, *[0.5] * 2 * RESERVATION_SECONDS)
@@ -32,33 +32,6 @@ class Caller(NamedTuple):
     has_episode_key: bool
     owner: bytes
     """A digest of the API key."""
-
-
-class History(Struct, frozen=True):
-    """A request with all its messages, and the digests by which earlier calls are looked up."""
-
-    request: Request
-    digests: list[bytes]
-    """Item n is the digest of the first n messages."""
-    tools_digest: bytes
-
-    def last_reply_at(self) -> int | None:
-        messages = self.request.messages
-        return next((at for at in reversed(range(len(messages))) if messages[at].role == "assistant"), None)
-
-    def conversation_key(self, owner: bytes, length: int) -> bytes:
-        """A digest of all that two clients of the bare `/v1` would have to share to be mistaken for each other."""
-        ids = [call.id for message in self.request.messages[:length] for call in message.tool_calls]
-        return echo.digest(owner, self.tools_digest, self.digests[length], jsontext.dumps([self.request.subject, ids]))
-
-    def default_task(self) -> str:
-        return "prompt-" + echo.digest(self.digests[-1], self.tools_digest).hex()
-
-    def echoed(self, at: int, calls: Sequence[EarlierCall], preferred: str | None = None) -> Echo | None:
-        """The call whose reply the message at this index most likely is."""
-        peers = [call for call in calls if call.num_messages == at and call.tools_digest == self.tools_digest]
-        echoes = echo.find_echoes(self.request.messages[at], peers, preferred, tools=self.request.tools)
-        return echoes[0] if echoes else None
 
 
 class Placement(Struct, frozen=True):
@@ -84,16 +57,17 @@ class Placement(Struct, frozen=True):
         return self.inferred and self.new_episode is not None
 
 
-async def place(pool: Pool, request: Request, caller: Caller, *, reserve: bool = True) -> Placement:
+async def place(
+    pool: Pool, histories: Histories, request: Request, caller: Caller, *, reserve: bool = True
+) -> Placement:
     episode_id = caller.episode_id
     messages = await resolved_messages(pool, request, episode_id, caller.owner)
     if request.previous_id is not None:
-        episode_id, earlier = await _previous_response(pool, request.previous_id, caller)
+        episode_id, earlier = await _previous_response(pool, histories, request.previous_id, caller)
         messages = earlier + messages
     if request.instructions is not None:
         messages = [Message("system", request.instructions), *messages]
-    messages = in_call_order(messages)
-    history = History(replace(request, messages=messages), echo.histories(messages), echo.tools_digest(request.tools))
+    history = await histories.of(request, messages, scope=caller)
     if episode_id is None:
         return await _infer_episode(pool, history, caller, reserve)
     return await _place_in_episode(pool, history, episode_id, caller)
@@ -109,16 +83,26 @@ def check_access(episode_id: str, episode: EpisodeState | None, caller: Caller) 
         raise Refusal(401, "invalid_api_key", f"episode {episode_id} was started under another key; use that key")
 
 
-async def _previous_response(pool: Pool, call_id: str, caller: Caller) -> tuple[str, list[Message]]:
+async def _previous_response(
+    pool: Pool, histories: Histories, call_id: str, caller: Caller
+) -> tuple[str, list[Message]]:
     """The episode and the messages of the call that `previous_response_id` names, without its instructions."""
-    if stored := await pool.calls.conversation(call_id):
-        episode, _ = await pool.calls.begin(stored.episode_id, None)
-        same_owner = episode is not None and episode.owner == caller.owner
-        if stored.episode_id == caller.episode_id or (not caller.episode_id and same_owner):
-            messages = stored.messages[1:] if stored.instructed else stored.messages
-            return stored.episode_id, [Message.from_chat(message) for message in (*messages, stored.reply)]
+    if previous := histories.continued(call_id) or await _stored_response(pool, call_id):
+        episode, _ = await pool.calls.begin(previous.episode_id, None)
+        if episode and (
+            previous.episode_id == caller.episode_id if caller.episode_id else episode.owner == caller.owner
+        ):
+            return previous.episode_id, previous.messages
     why = f"there is no response {call_id!r} under this base URL and key; send the whole history instead"
     raise Refusal(404, "previous_response_not_found", why, param="previous_response_id")
+
+
+async def _stored_response(pool: Pool, call_id: str) -> Continued | None:
+    stored = await pool.calls.conversation(call_id)
+    if stored is None:
+        return None
+    chats = [*stored.messages[1:], stored.reply] if stored.instructed else [*stored.messages, stored.reply]
+    return Continued(stored.episode_id, await asyncio.to_thread(list, map(Message.from_chat, chats)))
 
 
 async def _place_in_episode(pool: Pool, history: History, episode_id: str, caller: Caller) -> Placement:
@@ -129,8 +113,10 @@ async def _place_in_episode(pool: Pool, history: History, episode_id: str, calle
         return Placement(history, episode_id, new_episode=NewEpisode("named", history.default_task()))
     if episode.state != "open":
         raise _episode_finished(episode_id, episode.state)
-    parent = None if at is None else history.echoed(at, candidates, history.request.previous_id)
-    fork = None
+    parent, fork = None, None
+    if at is not None:
+        find_parent = partial(history.echoed, at, candidates, history.request.previous_id)
+        parent = await offload.run(find_parent, heavy=history.is_large_at(at))
     if episode.last_call_id is not None and (parent is None or parent.call.child_id):
         parent, fork = await _find_branch_point(pool, history, episode_id, parent, episode.last_call_id)
     return Placement(history, episode_id, episode, parent=parent, fork=fork, inferred=episode.origin == "inferred")
@@ -142,8 +128,7 @@ async def _find_branch_point(
     """For a request that does not extend the end of a branch: the latest reply that it keeps, and what it changed."""
     messages = history.request.messages
     prefixes = await pool.calls.with_histories(episode_id, history.digests)
-    for at in sorted({call.num_messages for call in prefixes if call.num_messages < len(messages)}, reverse=True):
-        parent = parent or history.echoed(at, prefixes)
+    parent = parent or await asyncio.to_thread(history.latest_echo, prefixes)
     # Only delivered calls count: a retry after a reply that never arrived does not start a branch.
     parent_at = parent.call.num_messages if parent else -1
     if later := [call for call in prefixes if call.delivered and call.num_messages > parent_at]:
@@ -156,10 +141,10 @@ async def _find_branch_point(
     has_later_reply = any(message.role == "assistant" for message in messages[parent_at + 1 :])
     if nearest_id not in (None, last_call_id) and has_later_reply:
         latest = await pool.calls.conversation(last_call_id)
-        if latest and (fork := explain_removal(messages, last_call_id, latest)):
+        if latest and (fork := await asyncio.to_thread(explain_removal, messages, last_call_id, latest)):
             return parent, fork
     if nearest_id and (nearest := await pool.calls.conversation(nearest_id)):
-        return parent, explain(messages, history.request.tools, nearest_id, nearest)
+        return parent, await asyncio.to_thread(explain, messages, history.request.tools, nearest_id, nearest)
     return parent, None
 
 
@@ -183,9 +168,13 @@ async def _matching_open_replies(pool: Pool, history: History, at: int, caller: 
     """The open replies that the message could be, by call id. All have the same tokens, so any of them will do."""
     message = history.request.messages[at]
     key, named = history.conversation_key(caller.owner, at), echo.call_named_by(message)
-    found = await pool.open_replies.find(key, echo.message_digest(message), named)
+    heavy = history.is_large_at(at)
+    found = await pool.open_replies.find(
+        key, await offload.run(partial(echo.message_digest, message), heavy=heavy), named
+    )
     replies = {reply.call.id: reply for reply in found if named in (None, reply.call.id)}
-    echoes = echo.find_echoes(message, [reply.call for reply in replies.values()], tools=history.request.tools)
+    candidates = [reply.call for reply in replies.values()]
+    echoes = await offload.run(partial(echo.find_echoes, message, candidates, tools=history.request.tools), heavy=heavy)
     # Another client's reply may merely start with the same text as ours, as `17` does with `1`. So accept added text
     # only where clients do add it: after a stop string, or on new lines.
     echoes = [one for one in echoes if not one.appended or one.call.overhang or "\n" in one.appended]

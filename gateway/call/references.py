@@ -3,6 +3,8 @@
 A caller can refer only to replies that it could also continue: those of its episode or, on the bare `/v1`, of its key.
 """
 
+import asyncio
+
 from msgspec.structs import replace
 
 from forgeway import jsontext
@@ -16,6 +18,10 @@ async def resolved_messages(pool: Pool, request: Request, episode_id: str | None
     if not request.references:
         return request.messages
     stored = await pool.calls.replies({reference.call_id for reference in request.references}, episode_id, owner)
+    return await asyncio.to_thread(_with_references, request, stored)
+
+
+def _with_references(request: Request, stored: dict[str, str]) -> list[Message]:
     replies = {call_id: Message.from_chat(jsontext.loads(reply)) for call_id, reply in stored.items()}
     messages = list(request.messages)
     for reference in request.references:

@@ -8,21 +8,25 @@
 
 import logging
 import time
+from functools import partial
 
 from forgeway.ids import new_id
 from forgeway.logs import log_about
 from forgeway.pool import Fault, NewCall, NewOpenReply, NotFound, Pool, Unavailable, with_retries
 
+from .. import offload
 from ..conversation import FinishReason, Head, Message, Refusal, Reply, Request
 from ..engines import Fleet
 from ..metrics import count_call
 from ..protocols import flags
+from ..protocols.bodies import BodyReader
 from ..rewards import Grader, Rewards
 from ..text import Codec, too_long
 from . import echo, sampling
 from .errors import as_refusal
 from .faults import FaultLog, is_fault
 from .generate import Completion, Sampler
+from .history import Histories
 from .placement import Caller, Placement, place
 from .prompts import Prompt, Prompts
 from .response import ResponseWriter
@@ -41,7 +45,9 @@ class CallServer:
         self._retrying_pool = pool.retrying(DATABASE_SECONDS)
         self._fleet = fleet
         self._sampler = Sampler(pool.settings, codec, fleet, grader)
+        self._histories = Histories()
         self.grader = grader
+        self.bodies = BodyReader(pool.settings.gateway.images)
         self.prompts = Prompts(pool, codec)
         self.faults = FaultLog(pool)
         self.in_flight: dict[ResponseWriter, str] = {}
@@ -53,7 +59,9 @@ class CallServer:
         try:
             self._check(request, caller)
             # Placing makes several queries. It is retried as a whole, so that they share one limit on the wait.
-            placement = await with_retries(lambda: place(self._pool, request, caller), DATABASE_SECONDS)
+            placement = await with_retries(
+                partial(place, self._pool, self._histories, request, caller), DATABASE_SECONDS
+            )
             await self._sample_and_reply(placement, caller, writer, start)
         except Exception as error:
             refusal = as_refusal(error)
@@ -82,7 +90,9 @@ class CallServer:
             if writer.disconnected and (outage := self._fleet.outage()):
                 await self._note_fault("the client gave up while no engine could answer", outage, caller, placement)
             rewards = await self.grader.grade(completion)
-            call = _row(placement, prompt, completion, rewards, writer, start)
+            new_messages = placement.history.request.messages[prompt.base_messages :]
+            heavy = offload.larger_than(offload.CHARACTERS_TO_READ, new_messages)
+            call = await offload.run(partial(_row, placement, prompt, completion, rewards, writer, start), heavy=heavy)
             await self._store(call, placement, prompt, completion.reply, caller)
             count_call(call, completion.cached_tokens)
             await self._reply(call, head, completion, writer)
@@ -92,8 +102,13 @@ class CallServer:
     async def count_tokens(self, request: Request, caller: Caller) -> int:
         """A prompt a little past the context is still counted. One far past it is refused, as a call's would be."""
         self._check(request, caller)
-        placement = await place(self._pool, request, caller, reserve=False)
+        placement = await place(self._pool, self._histories, request, caller, reserve=False)
         return len((await self.prompts.build(placement, await self._fleet.context_limit())).ids)
+
+    def clear_caches(self) -> None:
+        """Forget every text and token, since some of them have to be erased."""
+        for part in (self.bodies, self._histories, self.prompts):
+            part.clear_cache()
 
     def _check(self, request: Request, caller: Caller) -> None:
         log_about(episode=caller.episode_id)
@@ -137,15 +152,16 @@ class CallServer:
 
     async def _store(self, call: NewCall, placement: Placement, prompt: Prompt, reply: Message, caller: Caller) -> None:
         tokens = self.prompts.remember(prompt, call.id, call.completion_ids)
+        self._histories.remember(placement.history, call.id, placement.episode_id, reply)
         open_reply = None
         if placement.inferred:  # The episode's next call will have to find this one by its content.
             key = placement.history.conversation_key(caller.owner, len(placement.history.request.messages))
             seconds = self._pool.settings.window.feedback_seconds
-            open_reply = NewOpenReply(key, echo.message_digest(reply), echo.digest(tokens.tobytes()), seconds)
+            open_reply = NewOpenReply(key, echo.message_digest(reply), tokens.digest(), seconds)
         try:
             await self._retrying_pool.calls.store(call, episode=placement.new_episode, open_reply=open_reply)
-        except NotFound:  # The episode was erased during this call, which has just put its tokens back into the cache.
-            self.prompts.clear_cache()
+        except NotFound:  # The episode was erased during this call, which has just put its text back into the caches.
+            self.clear_caches()
             raise
 
     async def _reply(self, call: NewCall, head: Head, completion: Completion, writer: ResponseWriter) -> None:

@@ -9,18 +9,23 @@ from typing import Any
 
 import msgspec
 import numpy as np
+import orjson
 
 from .client import BadResponse, decode
 from .records import ServedVersion
 
 ENGINE_STOP_STRINGS = 4
 """vLLM refuses a request with more. The caller has to watch the stream for the others."""
+_ECHOED_PROMPT = b'"prompt_token_ids":['
+"""This cannot be part of a string, where its quotes would be escaped."""
 
 
 class Generation(msgspec.Struct, kw_only=True):
     """What a call asks of an engine, and what the router needs to know about it."""
 
     prompt_ids: Sequence[int]
+    prompt_json: bytes | None = None
+    """The same ids as JSON, if the caller has that already."""
     sampling: dict[str, Any]
     """Under vLLM's own names, with every value given."""
     stream: bool
@@ -86,9 +91,11 @@ class CompletionResponse(msgspec.Struct):
 
 
 def request_body(generation: Generation, served: ServedVersion) -> dict[str, Any]:
+    # Either way, the prompt is serialised without a Python int for each token.
+    prompt = orjson.Fragment(generation.prompt_json) if generation.prompt_json else np.asarray(generation.prompt_ids)
     body = generation.sampling | {
         "model": served.model,
-        "prompt": np.asarray(generation.prompt_ids),  # serialised without a Python int for each token
+        "prompt": prompt,
         "cache_salt": served.salt,
         "priority": (generation.position or 0) % 2**31,
         "logprobs": generation.top_logprobs,
@@ -142,7 +149,7 @@ class ChunkReader:
 
     def read(self, raw: bytes) -> None:
         """Take a whole response, or one event of a stream."""
-        answer = decode(raw, CompletionResponse)
+        answer = decode(_without_prompt(raw), CompletionResponse)
         if answer.error:
             error = answer.error if isinstance(answer.error, dict) else {"message": answer.error}
             detail = str(error.get("message"))[:500]
@@ -177,6 +184,14 @@ class ChunkReader:
         self.tokens += len(ids)
         if choice.finish_reason:
             self._finish_reason = "stop" if choice.finish_reason == "stop" else "length"
+
+
+def _without_prompt(raw: bytes) -> bytes:
+    """vLLM sends the prompt's ids back, and even skipping over them takes a parser milliseconds for a long prompt."""
+    start = raw.find(_ECHOED_PROMPT)
+    if start < 0:
+        return raw
+    return raw[: start + len(_ECHOED_PROMPT)] + raw[raw.find(b"]", start) :]
 
 
 def _top_logprobs(logprobs: _Logprobs, tokens: int) -> list[dict[int, float]]:

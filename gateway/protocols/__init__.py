@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Protocol
 
 from ..conversation import Delta, Head, Refusal, Reply, Request
 from . import chat, errors, messages, responses
-from .reading import Images
+from .reading import NOTHING_EARLIER, Earlier, Images
 
 
 class Exchange(Protocol):
@@ -46,7 +46,7 @@ class Exchange(Protocol):
 
 
 class Reader(Protocol):
-    def __call__(self, raw: dict[str, Any], images: Images = "refuse") -> Exchange:
+    def __call__(self, raw: dict[str, Any], images: Images = "refuse", earlier: Earlier = NOTHING_EARLIER) -> Exchange:
         """Takes the parsed body and `gateway.images`. Raises `Refusal` and nothing else, whatever the JSON."""
 
 
@@ -56,11 +56,15 @@ class WireProtocol(NamedTuple):
     path: str
     """Relative to the base URL."""
     read: Reader
+    history_field: str
+    """The field of the body that lists the history's items."""
+    read_earlier: Callable[[list[Any], Images, Earlier], Earlier]
+    """Reads on through these items, as far as no later item could change the result."""
     error_body: Callable[[Refusal], dict[str, Any]]
 
 
 PROTOCOLS: tuple[WireProtocol, ...] = (
-    WireProtocol("chat", "chat/completions", chat.read, errors.openai_error),
-    WireProtocol("responses", "responses", responses.read, errors.openai_error),
-    WireProtocol("messages", "messages", messages.read, errors.anthropic_error),
+    WireProtocol("chat", "chat/completions", chat.read, "messages", chat.read_earlier, errors.openai_error),
+    WireProtocol("responses", "responses", responses.read, "input", responses.read_earlier, errors.openai_error),
+    WireProtocol("messages", "messages", messages.read, "messages", messages.read_earlier, errors.anthropic_error),
 )

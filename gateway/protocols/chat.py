@@ -8,7 +8,7 @@ from .. import limits
 from ..conversation import Delta, Head, Message, Refusal, Reply, Request, Tool, ToolCall
 from . import flags, logprobs, reading, sse
 from .errors import openai_error
-from .reading import Content, Images, Mode, Name, Schema
+from .reading import NOTHING_EARLIER, Content, Earlier, Images, Mode, Name, Schema
 
 
 class _FunctionCall(Struct):
@@ -92,7 +92,7 @@ class _Body(reading.Body, kw_only=True):
     web_search_options: Any = None
 
 
-def read(raw: dict[str, Any], images: Images = "refuse") -> "ChatExchange":
+def read(raw: dict[str, Any], images: Images = "refuse", earlier: Earlier = NOTHING_EARLIER) -> "ChatExchange":
     body = reading.parse(raw, _Body)
     if body.n and body.n > 1:
         raise reading.unsupported("n", "more than one choice (n > 1)", "Send one request for each sample")
@@ -111,11 +111,10 @@ def read(raw: dict[str, Any], images: Images = "refuse") -> "ChatExchange":
         schema = reading.output_schema(reading.OutputFormat(output.type, wrapped.schema), "response_format")
     stop = [body.stop] if isinstance(body.stop, str) else body.stop or []
     strict = any(tool.function and tool.function.strict for tool in body.tools or ())
-    # A tool's result often carries the name of its tool, which the model knows from the call.
-    named = any(message.name and message.role != "tool" for message in body.messages)
+    named = any(map(_is_named, (*earlier.notable, *body.messages)))
     request = Request(
         model=reading.identifier(body.model, "model"),
-        messages=[_message(message, index, images) for index, message in enumerate(body.messages)],
+        messages=earlier.messages + _messages(body.messages, images),
         tools=list(tools.values()),
         tool_choice=mode,
         forced_tool=forced,
@@ -133,6 +132,20 @@ def read(raw: dict[str, Any], images: Images = "refuse") -> "ChatExchange":
     )
     include_usage = bool(body.stream_options and body.stream_options.include_usage)
     return ChatExchange(request, include_usage=include_usage, include_ids=bool(body.return_token_ids))
+
+
+def read_earlier(items: list[Any], images: Images, earlier: Earlier) -> Earlier:
+    parsed = reading.parse(items, list[_Message])
+    return earlier.extended(len(items), _messages(parsed, images), filter(_is_named, parsed))
+
+
+def _is_named(message: _Message) -> bool:
+    """A tool's result often carries the name of its tool, which the model knows from the call."""
+    return bool(message.name) and message.role != "tool"
+
+
+def _messages(parsed: list[_Message], images: Images) -> list[Message]:
+    return [_message(message, index, images) for index, message in enumerate(parsed)]
 
 
 def _message(message: _Message, index: int, images: Images) -> Message:

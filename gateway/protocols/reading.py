@@ -18,7 +18,7 @@ from msgspec import Meta, Struct
 from forgeway.jsontext import dumps, storable
 
 from .. import limits
-from ..conversation import Refusal, Role, Sampling, Tool
+from ..conversation import Message, Reference, Refusal, Role, Sampling, Tool
 
 T = TypeVar("T")
 Mode = Literal["auto", "none", "required"]
@@ -46,6 +46,25 @@ class Part(Struct):
 
 
 Content = str | Annotated[list[Part], Meta(max_length=limits.PARTS)] | None
+
+
+class Earlier(Struct, frozen=True):
+    """What has been read from the first items of a request's history. `read` is then given only the other items."""
+
+    items: int
+    messages: list[Message]
+    references: list[Reference]
+    notable: list[Any]
+    """Those parsed items that tell more than their messages do, such as one that defines a tool."""
+
+    def extended(
+        self, items: int, messages: Iterable[Message], notable: Iterable[Any], references: Iterable[Reference] = ()
+    ) -> "Earlier":
+        messages, references = [*self.messages, *messages], [*self.references, *references]
+        return Earlier(self.items + items, messages, references, [*self.notable, *notable])
+
+
+NOTHING_EARLIER = Earlier(0, [], [], [])
 
 
 class OutputFormat(Struct):

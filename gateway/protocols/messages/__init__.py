@@ -1,5 +1,5 @@
 """Anthropic's Messages API."""
 
-from .request import read
+from .request import read, read_earlier
 
-__all__ = ["read"]
+__all__ = ["read", "read_earlier"]

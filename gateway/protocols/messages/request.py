@@ -13,7 +13,7 @@ from msgspec import Meta, Struct
 from ... import limits
 from ...conversation import Message, Request, Tool, ToolCall
 from .. import flags, reading
-from ..reading import Images, Mode, Name, Part, Schema
+from ..reading import NOTHING_EARLIER, Earlier, Images, Mode, Name, Part, Schema
 from .client_tools import client_tool
 from .reply import MessagesExchange
 
@@ -105,15 +105,12 @@ class _Body(reading.Body, kw_only=True):
     mcp_servers: Any = None
 
 
-def read(raw: dict[str, Any], images: Images = "refuse") -> MessagesExchange:
+def read(raw: dict[str, Any], images: Images = "refuse", earlier: Earlier = NOTHING_EARLIER) -> MessagesExchange:
     body = reading.parse(raw, _Body)
-    messages = list(_system(body.system or "", "system", images))
-    for index, message in enumerate(body.messages):
-        # A system message keeps its place: moving it to the top would rewrite the prompt's prefix.
-        messages += _READERS[message.role](message.content, f"messages[{index}].content", images)
+    messages = [*_system(body.system or "", "system", images), *earlier.messages, *_messages(body.messages, images)]
     if not messages:
         raise reading.invalid("messages", "there is no content")
-    tools, dropped = _tools([*(body.tools or ()), *_tools_defined_in(body.messages)])
+    tools, dropped = _tools([*(body.tools or ()), *earlier.notable, *_tools_defined_in(body.messages)])
     if body.mcp_servers:
         dropped += ("mcp_servers",)
     choice = body.tool_choice or _ToolChoice("auto")
@@ -137,6 +134,17 @@ def read(raw: dict[str, Any], images: Images = "refuse") -> MessagesExchange:
         dropped_tools=dropped,
     )
     return MessagesExchange(request)
+
+
+def read_earlier(items: list[Any], images: Images, earlier: Earlier) -> Earlier:
+    parsed = reading.parse(items, list[_Message])
+    return earlier.extended(len(items), _messages(parsed, images), _tools_defined_in(parsed))
+
+
+def _messages(parsed: list[_Message], images: Images) -> Iterator[Message]:
+    for index, message in enumerate(parsed):
+        # A system message keeps its place: moving it to the top would rewrite the prompt's prefix.
+        yield from _READERS[message.role](message.content, f"messages[{index}].content", images)
 
 
 def _system(content: _Blocks, param: str, images: Images) -> Iterator[Message]:

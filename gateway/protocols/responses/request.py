@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from ... import limits
 from ...conversation import Message, Reference, Request, Tool, ToolCall
 from .. import flags, reading
-from ..reading import Content, Images, Mode, Name
+from ..reading import NOTHING_EARLIER, Content, Earlier, Images, Mode, Name
 from . import client_tools, item_ids
 from .client_tools import CLIENT_TOOLS, OutputPart
 from .reply import ResponsesExchange
@@ -23,6 +23,8 @@ _HOSTED_ITEMS = frozenset(
     {"web_search_call", "file_search_call", "code_interpreter_call", "tool_search_call", "mcp_call", "mcp_list_tools"}
 )
 _OUTPUT_ITEMS = frozenset(f"{tool}_call_output" for tool in ("function", "custom_tool", *CLIENT_TOOLS))
+_ENDS_TURN = _OUTPUT_ITEMS.union(reading.PROMPT_ROLES)
+_DEFINES_TOOLS = frozenset({"additional_tools", "tool_search_output"})
 _SERVER_STATE = {
     "background": ("background responses", "Stream the response instead"),
     "conversation": ("stored conversations", "Send the history in input, or use previous_response_id"),
@@ -78,7 +80,7 @@ class _Body(reading.Body, kw_only=True):
     top_logprobs: reading.TopLogprobs | None = None
 
 
-def read(raw: dict[str, Any], images: Images = "refuse") -> ResponsesExchange:
+def read(raw: dict[str, Any], images: Images = "refuse", earlier: Earlier = NOTHING_EARLIER) -> ResponsesExchange:
     body = reading.parse(raw, _Body)
     for name, (what, fix) in _SERVER_STATE.items():
         if raw.get(name):
@@ -86,7 +88,8 @@ def read(raw: dict[str, Any], images: Images = "refuse") -> ResponsesExchange:
     toolbox = Toolbox()
     toolbox.add(body.tools or [], "tools")
     items = [_Item(role="user", content=body.input)] if isinstance(body.input, str) else body.input or []
-    messages, references = _read_items(items, toolbox, images)
+    messages, references = _read_items([*earlier.notable, *items], toolbox, images, len(earlier.messages))
+    messages, references = earlier.messages + messages, earlier.references + references
     if not (messages or body.previous_response_id or body.instructions):
         raise reading.invalid("input", "there is no message to answer")
     mode, forced, tools = _tool_choice(body.tool_choice, toolbox.functions)
@@ -112,6 +115,15 @@ def read(raw: dict[str, Any], images: Images = "refuse") -> ResponsesExchange:
         dropped_tools=tuple(toolbox.dropped),
     )
     return ResponsesExchange(request, toolbox)
+
+
+def read_earlier(items: list[Any], images: Images, earlier: Earlier) -> Earlier:
+    parsed = reading.parse(items, list[_Item])
+    # A later item may belong to the same reply as the last ones.
+    while parsed and _kind(parsed[-1], "input") not in _ENDS_TURN:
+        parsed.pop()
+    messages, references = _read_items(parsed, Toolbox(), images, len(earlier.messages))
+    return earlier.extended(len(parsed), messages, (item for item in parsed if item.type in _DEFINES_TOOLS), references)
 
 
 class _History:
@@ -149,8 +161,10 @@ class _History:
             self.reasoning.append("")
 
 
-def _read_items(items: list[_Item], toolbox: Toolbox, images: Images) -> tuple[list[Message], list[Reference]]:
-    """The items as messages. Some items define tools instead, and those are added to `toolbox`."""
+def _read_items(
+    items: list[_Item], toolbox: Toolbox, images: Images, first_at: int
+) -> tuple[list[Message], list[Reference]]:
+    """The items as the messages from `first_at` on. Some define tools instead, and those are added to `toolbox`."""
     history, previous = _History(), None
     for index, item in enumerate(items):
         param = f"input[{index}]"
@@ -174,7 +188,7 @@ def _read_items(items: list[_Item], toolbox: Toolbox, images: Images) -> tuple[l
                 history.add(Message(reading.PROMPT_ROLES[kind], text))
             case _ if kind in _OUTPUT_ITEMS:
                 history.add(_result(item, f"{param}.output", images))
-            case "additional_tools" | "tool_search_output":
+            case _ if kind in _DEFINES_TOOLS:
                 toolbox.add(item.tools or [], f"{param}.tools")
             case _ if kind not in _HOSTED_ITEMS:
                 fix = "Send messages, reasoning, and the calls of tools that the client runs, with their outputs"
@@ -183,7 +197,8 @@ def _read_items(items: list[_Item], toolbox: Toolbox, images: Images) -> tuple[l
     # Reasoning alone at the end is what a client kept of a broken stream. It is retrying, so this is not a prefill.
     if history.text or history.calls:
         history.end_turn()
-    return history.messages, [reference for reference in history.references if reference.at < len(history.messages)]
+    references = (reference for reference in history.references if reference.at < len(history.messages))
+    return history.messages, [replace(reference, at=first_at + reference.at) for reference in references]
 
 
 def _kind(item: _Item, param: str) -> str:
