@@ -14,6 +14,7 @@ import typer
 from rich.console import Console
 
 from . import __version__
+from .commands.terminal import printable
 from .errors import ForgewayError
 from .spelling import nearest
 from .up.children import follow_parent, report_error
@@ -59,7 +60,7 @@ _SECTIONS = {
         "engine": _Command("engine.command:engine", "engine", "Run the built-in engine, or print vLLM's command line."),
     },
     "Maintain the database": {
-        "prune": _Command("commands.prune:prune", "gateway", "Delete old episodes, by age or to fit a size."),
+        "prune": _Command("commands.prune:prune", "gateway", "Delete old episodes or checkpoints."),
         "analyst": _Command("commands.analyst:analyst", "gateway", "Create a read-only database role."),
         "migrate": _Command("commands.migrate:migrate", "gateway", "Upgrade the database to this release's format."),
     },
@@ -96,7 +97,7 @@ def main() -> None:
         else:
             _run(name, arguments)
     except ForgewayError as error:
-        report_error(error)
+        report_error(ForgewayError(printable(str(error))))  # it may quote stored text, or a query's value
         sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)

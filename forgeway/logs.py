@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from datetime import UTC, datetime
 from types import MappingProxyType
 
+from .commands.terminal import printable
 from .errors import ForgewayError
 
 _task_fields: ContextVar[Mapping[str, object]] = ContextVar("task_fields", default=MappingProxyType({}))
@@ -50,6 +51,9 @@ def _fields(record: logging.LogRecord) -> dict[str, object]:
 class _TextFormatter(logging.Formatter):
     def __init__(self, process: str) -> None:
         super().__init__(f"%(asctime)s {process} %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S")
+
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))  # a message may quote an agent or an engine
 
     def formatMessage(self, record: logging.LogRecord) -> str:
         fields = "".join(f" {name}={value}" for name, value in _fields(record).items() if value is not None)

@@ -1,6 +1,7 @@
 """`forgeway sql`.
 
-Invariant: stored text stays text. A table escapes control characters, and CSV disarms spreadsheet formulas.
+Invariant: stored text stays text. No format sends a control character to a terminal, and CSV disarms spreadsheet
+formulas. CSV that goes to a file or a pipe keeps its control characters.
 """
 
 import csv
@@ -18,7 +19,7 @@ from rich.text import Text
 
 from ..pool import open_pool
 from . import options
-from .terminal import printable
+from .terminal import printable, printable_json
 
 TABLE_ROWS = 1000
 Rows = AsyncIterator[Sequence[Any]]
@@ -61,9 +62,10 @@ async def _print_table(names: list[str], rows: Rows) -> None:
 
 async def _print_csv(names: list[str], rows: Rows) -> None:
     writer = csv.writer(sys.stdout)
-    writer.writerow(map(_csv_cell, names))
+    shown = printable if sys.stdout.isatty() else str
+    writer.writerow(map(shown, map(_csv_cell, names)))
     async for row in rows:
-        writer.writerow(map(_csv_cell, row))
+        writer.writerow(map(shown, map(_csv_cell, row)))
 
 
 async def _print_json(names: list[str], rows: Rows) -> None:
@@ -72,7 +74,7 @@ async def _print_json(names: list[str], rows: Rows) -> None:
     separator = "\n"
     print("[", end="")
     async for row in rows:
-        print(separator + _as_json(dict(zip(keys, row, strict=True))), end="")
+        print(separator + printable_json(_as_json(dict(zip(keys, row, strict=True)))), end="")
         separator = ",\n"
     print("\n]")
 

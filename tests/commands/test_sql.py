@@ -4,9 +4,11 @@ import csv
 import io
 import json
 import re
+import sys
 
 import pytest
 
+from forgeway.commands import sql
 from tests.support.small_run import (
     DOCS,
     FORMULA,
@@ -156,3 +158,24 @@ def test_show_lists_a_group_with_its_best_episode_first(run):
 
 def test_show_names_an_unknown_id(run):
     assert "has no episode, call or group 'nothing'" in complaint(run, "show", "nothing")
+
+
+@pytest.mark.parametrize("format", ["table", "csv", "json"])
+async def test_no_format_sends_a_control_character_to_a_terminal(format, capsys, monkeypatch):
+    text = "\x1b]0;title\x07 \x9b2J \x7f"
+
+    async def printed(terminal):
+        async def one_row():
+            yield text, {"key": text}
+
+        monkeypatch.setattr(sys.stdout, "isatty", lambda: terminal)
+        await getattr(sql, f"_print_{format}")([text, "json"], one_row())
+        return capsys.readouterr().out
+
+    monkeypatch.setenv("TERM", "dumb")  # so that the table's own header is not bold
+    assert not re.search("[\x07\x1b\x7f\x9b]", await printed(terminal=True))
+    piped = await printed(terminal=False)
+    if format == "csv":
+        assert list(csv.reader(io.StringIO(piped)))[1][0] == text
+    if format == "json":
+        assert json.loads(piped) == [{text: text, "json": {"key": text}}]
