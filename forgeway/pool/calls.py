@@ -146,7 +146,7 @@ _UPSERT_EPISODE = f"""
         $2, $34, $35, $36, $3, 1, $1, now() - make_interval(secs => $4::real), $32::text, CASE WHEN $33::boolean THEN 0 END
     ) ON CONFLICT (id) DO UPDATE SET {_COUNT_CALL} {_RETURN_EPISODE}
 """
-# The start time comes from Postgres' clock, so that a call sorts after its base even if two gateways served them.
+# The start time comes from Postgres' clock, which all gateways share. Even if that steps back, a call follows its base.
 _STORE = """
     WITH episode AS ({episode}) {more}
     INSERT INTO _calls (
@@ -155,7 +155,10 @@ _STORE = """
         instructed, tools, new_messages, new_ids, opener_tokens, sampling, completion_ids, logprobs, reply, overhang,
         finish_reason, delivered, model
     )
-    SELECT $1, $2, $3, $4::real, now() - make_interval(secs => $4::real),
+    SELECT $1, $2, $3, $4::real, greatest(
+               now() - make_interval(secs => $4::real),
+               (SELECT created_at + interval '1 microsecond' FROM _calls WHERE id = $10)
+           ),
            CASE WHEN state <> 'open' THEN 'late'
                 WHEN only_policy AND $32 <> 'policy' AND $5::text IS DISTINCT FROM 'engine_error' THEN 'other_model'
                 ELSE $5 END,

@@ -1,5 +1,6 @@
 """Filling a pool without a gateway."""
 
+from datetime import timedelta
 from pathlib import Path
 
 from forgeway.advantages import advantages
@@ -76,6 +77,19 @@ async def publish(pool):
     async with pool._database.transaction() as tx:
         await tx.run("UPDATE _versions SET state = 'retired' WHERE state IN ('live', 'pending')")
         await tx.run("UPDATE _versions SET state = 'live' WHERE version = (SELECT max(version) FROM _versions)")
+
+
+async def jump_clock(database, seconds):
+    """What a jump of the database's clock looks like: all at once, every stored time is that much older."""
+    columns = await database.fetch(
+        """SELECT table_name, string_agg(format('%I = %1$I - $1::interval', column_name), ', ')
+           FROM information_schema.columns WHERE table_schema = current_schema() AND starts_with(table_name, '_')
+               AND data_type = 'timestamp with time zone' GROUP BY 1"""
+    )
+    async with database.session() as connection, connection.transaction():
+        await connection.execute("SELECT FROM _clock FOR UPDATE")
+        for table, changes in columns:
+            await connection.execute(f"UPDATE {table} SET {changes}", timedelta(seconds=seconds))
 
 
 async def states(pool):

@@ -1,12 +1,14 @@
 """Stored episodes, groups and calls, read whole: for `show`, `export`, the dashboard and the launcher."""
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 
 from ... import jsontext
 from ..db import Part, Record, Transaction, transactional
 from ..episodes import EPISODE_ID
 from ..errors import NotFound
+from ..window.lineage import in_lineage_order
 
 _EPISODE = """e.id, e.group_id, e.task, e.domain, e.split, e.subject, e.state, e.error, e.num_calls, e.metadata,
               CASE WHEN e.state = 'scored' THEN e.reward END AS reward, e.started_at, e.finished_at"""
@@ -102,7 +104,7 @@ class Records(Part):
                     prefetch=_PREFETCHED_EPISODES,
                 )
                 async for episode in episodes:
-                    yield dict(episode), [_with_json_parsed(dict(call)) for call in await calls.fetch(episode["id"])]
+                    yield dict(episode), _parsed_in_order(map(dict, await calls.fetch(episode["id"])))
 
 
 async def find_episode(tx: Transaction, any_id: str) -> Record | None:
@@ -129,7 +131,11 @@ async def read_calls(tx: Transaction, episode_id: str, *, limit: int) -> list[Re
         id=episode_id,
         limit=limit,
     )
-    return [_with_json_parsed(call) for call in calls]
+    return _parsed_in_order(calls)
+
+
+def _parsed_in_order(calls: Iterable[Record]) -> list[Record]:
+    return in_lineage_order(map(_with_json_parsed, calls), itemgetter("id", "base_id"))
 
 
 def _with_json_parsed(call: Record) -> Record:

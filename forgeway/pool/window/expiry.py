@@ -5,8 +5,9 @@ Any number of gateways may run it at once.
 
 import logging
 
-from ..db import Part, Transaction, transactional
+from ..db import Context, Part, Transaction, transactional
 from .admission import Admission
+from .clock import SWEPT_AT, Clock
 from .gathering import gather_overdue
 from .groups import close_if_done
 
@@ -15,18 +16,23 @@ log = logging.getLogger(__name__)
 _GROUPS_PER_SWEEP = 500
 _ROWS_PER_SWEEP = 5000
 # A group is idle only when all its episodes are, so its open episodes expire together.
-_NEXT_EXPIRED_GROUP = """
-    SELECT id, deadline < now() AS overdue FROM _groups g
-    WHERE state = 'open' AND (deadline < now() OR CAST(:expire_idle AS boolean) AND NOT EXISTS (
-        SELECT FROM _episodes WHERE group_id = g.id AND active_at > now() - make_interval(secs => :idle_seconds)
+_NEXT_EXPIRED_GROUP = f"""
+    SELECT id, deadline < {SWEPT_AT} AS overdue FROM _groups g
+    WHERE state = 'open' AND (deadline < {SWEPT_AT} OR CAST(:expire_idle AS boolean) AND NOT EXISTS (
+        SELECT FROM _episodes WHERE group_id = g.id AND active_at > {SWEPT_AT} - make_interval(secs => :idle_seconds)
     ))
     LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED
 """
 
 
 class Expiry(Part):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._clock = Clock(context)
+
     async def sweep(self, *, expire_idle: bool = True) -> None:
         """Pass `expire_idle=False` just after an outage, when agents have had no way to show that they are active."""
+        await self._clock.tick()
         while await self._expire_one_group(expire_idle):
             pass
         await self._expire_ungrouped()
@@ -60,9 +66,10 @@ class Expiry(Part):
         """Expire the episodes without a group whose reward never came, and delete old open replies."""
         seconds = self._settings.window.feedback_seconds
         await tx.run(
-            """WITH due AS (
-                   SELECT id, active_at < now() - make_interval(secs => :seconds) AS over FROM _episodes
-                   WHERE state = 'open' AND group_id IS NULL AND swept_at < now() - make_interval(secs => :seconds)
+            f"""WITH due AS (
+                   SELECT id, active_at < {SWEPT_AT} - make_interval(secs => :seconds) AS over FROM _episodes
+                   WHERE state = 'open' AND group_id IS NULL
+                     AND swept_at < {SWEPT_AT} - make_interval(secs => :seconds)
                    ORDER BY swept_at LIMIT :limit FOR NO KEY UPDATE SKIP LOCKED
                )
                UPDATE _episodes e SET swept_at = active_at, state = CASE WHEN over THEN 'expired' ELSE state END,
@@ -73,8 +80,9 @@ class Expiry(Part):
             why=f"no reward came within {seconds:g} s of its last call (window.feedback_seconds)",
         )
         await tx.run(
-            """DELETE FROM _tips WHERE call_id IN (
-                   SELECT call_id FROM _tips WHERE expires_at < now() ORDER BY expires_at LIMIT :limit FOR UPDATE SKIP LOCKED
+            f"""DELETE FROM _tips WHERE call_id IN (
+                   SELECT call_id FROM _tips WHERE expires_at < {SWEPT_AT}
+                   ORDER BY expires_at LIMIT :limit FOR UPDATE SKIP LOCKED
                )""",
             limit=_ROWS_PER_SWEEP,
         )

@@ -7,6 +7,7 @@ group has no position in the queue until `admission.py` gives it one.
 from ...ids import new_id
 from ...settings import Settings
 from ..db import Transaction
+from .clock import SWEPT_AT
 from .groups import close_if_done
 
 
@@ -24,7 +25,7 @@ async def gather(tx: Transaction, episode_id: str, key: bytes, settings: Setting
 
 async def gather_overdue(tx: Transaction, settings: Settings) -> bool:
     """Form a short group around the episode that has waited longest, if it has waited long enough."""
-    overdue = "gather_key IS NOT NULL AND finished_at <= now() - make_interval(secs => :wait)"
+    overdue = f"gather_key IS NOT NULL AND finished_at <= {SWEPT_AT} - make_interval(secs => :wait)"
     wait = settings.window.gather_seconds
     key = await tx.value(f"SELECT gather_key FROM _episodes WHERE {overdue} ORDER BY finished_at LIMIT 1", wait=wait)
     if key is None:

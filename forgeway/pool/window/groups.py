@@ -2,12 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from operator import attrgetter
 
 from ... import jsontext
 from ...advantages import drop_reason, speeds
 from ...settings import RewardSettings
 from ...types import Call, Episode, Group
 from ..db import Transaction
+from .lineage import in_lineage_order
 
 _CALLS = """
     SELECT c.id, c.episode_id, c.base_id, c.base_tokens, c.version, c.finish_reason, {tokens},
@@ -35,7 +37,8 @@ _NO_TOKENS = "'{}'::int[] AS new_ids, '{}'::int[] AS completion_ids, '{}'::real[
 async def load_episodes(tx: Transaction, episode_ids: Sequence[str], *, tokens: bool = True) -> dict[str, Episode]:
     """The scored ones among these episodes, in the order of their ids. Each call holds only its new tokens."""
     calls: dict[str, list[Call]] = defaultdict(list)
-    for row in await tx.all(_CALLS.format(tokens=_TOKENS if tokens else _NO_TOKENS), episodes=episode_ids):
+    rows = await tx.all(_CALLS.format(tokens=_TOKENS if tokens else _NO_TOKENS), episodes=episode_ids)
+    for row in in_lineage_order(rows, attrgetter("id", "base_id")):
         fields = {**row._asdict(), "rewards": row.rewards or {}}
         calls[fields.pop("episode_id")].append(Call(**fields))
     episodes = await tx.all(_EPISODES, episodes=episode_ids)
