@@ -6,6 +6,7 @@ Invariants:
 - A gateway's address counts only while that gateway holds a lock on its file. So a copy of a home names no gateway.
 """
 
+import errno
 import fcntl
 import hmac
 import os
@@ -28,7 +29,9 @@ def make_home(home: Path) -> None:
             (home / ".gitignore").write_text("*\n")
         tempfile.TemporaryFile(dir=home).close()
     except OSError as error:
-        raise ForgewayError(f"cannot write to {home}: {error.strerror}; set `home` to a folder of yours") from None
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        fix = "free some space, or run `forgeway prune`" if full else "set `home` to a folder of yours"
+        raise ForgewayError(f"cannot write to {home}: {error.strerror}; {fix}") from None
 
 
 def admin_key(settings: Settings) -> str:

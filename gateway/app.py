@@ -53,6 +53,8 @@ async def running_app(pool: Pool, codec: Codec, keys: Keys, grader: Grader) -> A
 
     @app.get("/health", include_in_schema=False)
     async def health() -> dict[str, str]:
+        if pool.full_disk():
+            raise Refusal(503, "not_ready", "the disk of the gateway's database is full; see `forgeway status`")
         if not (fleet.ready and background.database_answers):
             # This route needs no key, so it names no address.
             missing = "its database" if fleet.ready else "an engine"

@@ -66,7 +66,7 @@ def gateway(flags: options.Flags) -> None:
 
 async def _check_experiment(settings: Settings, codec: Codec) -> None:
     """Fail before forking, so that an error is printed once and not by every worker."""
-    async with open_pool(settings) as pool:
+    async with open_pool(settings, workers=settings.gateway.workers) as pool:
         await pool.experiment.check_identity(tokenizer=codec.fingerprint)
 
 
@@ -80,7 +80,7 @@ class _Server(uvicorn.Server):
 
 
 async def _serve(settings: Settings, codec: Codec, keys: Keys, grader: Grader, listener: socket.socket) -> None:
-    async with open_pool(settings) as pool:
+    async with open_pool(settings, workers=settings.gateway.workers) as pool:
         await pool.experiment.check_identity(tokenizer=codec.fingerprint)
         async with running_app(pool, codec, keys, grader) as app:
             server = _Server(

@@ -2,7 +2,6 @@
 
 A folder is complete and on disk before the pool commits its version, and is deleted only after the pool has cleared its
 path. So a crash can leave a folder without a version, which the next start removes, but never the reverse.
-A folder that another home may own is never deleted.
 """
 
 import asyncio
@@ -87,15 +86,17 @@ class VersionStore:
         """Write the learner's snapshot to a new folder, waiting for as long as the disk is full."""
         while True:
             folder = folders.new_folder(self._root, label, self._token)
-            failure = await self._all_ranks.disk(Learner.write, folder)
+            failure: str | None = "its disk is too full for another checkpoint"
+            if await self._pool.versions.has_room_for_another():
+                failure = await self._all_ranks.disk(Learner.write, folder)
             if failure is None:
                 self._loaded_path = str(folder)
                 self._progress.problem = None
                 return Weights(path=folder, lora_rank=self._pool.settings.train.lora_rank, probe=probe)
             if not self._progress.problem:
                 self._progress.problem = (
-                    f"the trainer cannot write to {self._root} ({failure}); make room there (see train.keep_versions) "
-                    "or make it writable, and it goes on by itself"
+                    f"the trainer cannot write to {self._root} ({failure}); make it writable, or make room with "
+                    "train.keep_versions or `forgeway prune`, and it goes on by itself"
                 )
                 log.error("%s", self._progress.problem)
             await self.discard(folder)
@@ -108,13 +109,8 @@ class VersionStore:
     async def prune(self) -> None:
         """Delete the folders of old versions, as `train.keep_versions` and `train.keep_every` allow."""
         train = self._pool.settings.train
-        if not train.keep_versions:
-            return
-        for folder in map(Path, await self._pool.versions.prune(train.keep_versions, train.keep_every)):
-            if folders.is_ours(folder, self._root, self._pool.settings.home, self._token):
-                await self.discard(folder)
-            else:
-                log.info("%s is no longer used, but is left in place: another home may own it", folder)
+        if train.keep_versions:
+            await self._pool.pruning.prune_versions(train.keep_versions, train.keep_every)
 
     async def _roll_back_to_intact_ancestor(self, version: Version, damage: str) -> None:
         problem = f"the checkpoint of version {version.version} in {version.path} is damaged: {damage}"

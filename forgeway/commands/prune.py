@@ -24,16 +24,22 @@ async def prune(
     flags: options.Flags,
     older_than: Annotated[str | None, typer.Option(help="Delete episodes older than this, as in 30d or 12h.")] = None,
     max_size: Annotated[str | None, typer.Option(help="Delete the oldest until the rest fit, as in 50GB.")] = None,
+    keep_versions: Annotated[
+        int | None, typer.Option(min=1, help="Delete the checkpoints of all but this many of the newest versions.")
+    ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be deleted.")] = False,
 ) -> None:
-    """Delete old episodes with their calls. Those that are open or wait to be trained on are kept.
+    """Delete old episodes or checkpoints, even on a full disk. What training still needs is kept.
 
     Examples:
       forgeway prune --older-than 30d --dry-run
       forgeway prune --max-size 50GB
+      forgeway prune --keep-versions 5
     """
-    if older_than is None and max_size is None:
-        raise ForgewayError("say what to delete, as in --older-than 30d or --max-size 50GB; --dry-run only shows it")
+    if older_than is None and max_size is None and keep_versions is None:
+        raise ForgewayError(
+            "say what to delete, as in --older-than 30d, --max-size 50GB or --keep-versions 5; --dry-run only shows it"
+        )
     seconds = max_bytes = None
     if older_than is not None:
         seconds = min(
@@ -41,10 +47,16 @@ async def prune(
         )
     if max_size is not None:
         max_bytes = int(min(_parse_amount(max_size, _BYTES, "--max-size", "50GB or 500MiB"), 2**62))
-    async with open_pool(flags.load(), create=False) as pool:
+    deleted = "would delete" if dry_run else "deleted"
+    async with open_pool(flags.load(), create=False, use_reserve=True) as pool:
+        if keep_versions is not None:
+            sizes = await pool.pruning.prune_versions(keep_versions, pool.settings.train.keep_every, dry_run=dry_run)
+            print(f"{deleted} {len(sizes):,} checkpoints ({decimal(sum(sizes))})")
+        if seconds is None and max_bytes is None:
+            return
         pruned = await pool.pruning.prune(seconds=seconds, max_bytes=max_bytes, dry_run=dry_run)
     print(
-        f"{'would delete' if dry_run else 'deleted'} {pruned.episodes:,} episodes with {pruned.calls:,} calls "
+        f"{deleted} {pruned.episodes:,} episodes with {pruned.calls:,} calls "
         f"(about {decimal(pruned.bytes)}), which leaves about {decimal(pruned.kept_bytes)}"
     )
     if pruned.unfinished:

@@ -99,6 +99,7 @@ class Pool:
 
         # Operations on the pool as a whole.
         self.status = Status(context).read
+        self.full_disk = self._database.full_disk
         self.sweep = Expiry(context).sweep
         self.reporting = Processes(context).reporting
         self.trainer_lock = Trainers(context).lock
@@ -109,26 +110,32 @@ class Pool:
 
 
 @asynccontextmanager
-async def open_pool(settings: Settings, *, create: bool = True) -> AsyncIterator[Pool]:
-    """Connect and migrate, starting the embedded Postgres if needed. Commands that only read pass `create=False`."""
+async def open_pool(
+    settings: Settings, *, create: bool = True, workers: int = 1, use_reserve: bool = False
+) -> AsyncIterator[Pool]:
+    """Connect and migrate, starting the embedded Postgres if needed. Commands that only read pass `create=False`.
+
+    `workers` is how many processes like this one share the server's connections. `use_reserve` is for `forgeway prune`.
+    """
     async with AsyncExitStack() as stack:
-        embedded = None
+        folder = None
         if settings.database_url:
             url = settings.database_url.get_secret_value()
         else:
-            embedded = EmbeddedPostgres(settings.home)
+            embedded = EmbeddedPostgres(settings.home, use_reserve=use_reserve)
             if not create and not embedded.exists:
                 raise NoDatabase(
                     f"there is no database in {settings.home}; run `forgeway up` first, or set `home` or database_url"
                 )
             url = stack.enter_context(embedded).url
             stack.enter_context(embedded.kept_running())
-        database = await open_database(url, settings.db_schema)
+            folder = embedded.folder
+        database = await open_database(url, settings.db_schema, folder=folder, workers=workers)
         stack.push_async_callback(database.close)
         if not create:
             await require_experiment(database, settings.experiment)
         await migrate(database)
         context = Context(database, settings, process_id=new_id("process"))
-        if embedded or create:  # a reader of an external database may have a role that cannot write
-            await Copies(context).adopt(embedded and embedded.folder)
+        if folder or create:  # a reader of an external database may have a role that cannot write
+            await Copies(context).adopt()
         yield Pool(context)

@@ -5,11 +5,13 @@ Invariants:
   saved. `versions.path` stays an absolute path, and is corrected by whoever owns the database or trains from it.
 - A database that is found in a new place gets a new token. So it shares no adapter name, cache salt or new folder with
   its original, which may still be running.
+- A folder that another home may own is never deleted.
 """
 
 import os
 from pathlib import Path
 
+from ..settings import Settings
 from .db import Part, Transaction, transactional
 
 # A restored dump and a database made from a template both get new object ids. A standby and pg_upgrade keep them.
@@ -31,10 +33,18 @@ async def correct_paths(tx: Transaction, weights_dir: Path) -> None:
             await tx.run("UPDATE _versions SET path = :here WHERE path = :stored", here=here, stored=stored)
 
 
+def may_delete(folder: Path, settings: Settings, token: str) -> bool:
+    """If a link leads the weights out of the home, all its copies share them, and each owns only what it wrote itself."""
+    if folder.parent != settings.weights_dir:
+        return False
+    return folder.resolve().is_relative_to(settings.home.resolve()) or f"-{token}-" in folder.name
+
+
 class Copies(Part):
     @transactional
-    async def adopt(self, tx: Transaction, embedded_folder: Path | None) -> None:
+    async def adopt(self, tx: Transaction) -> None:
         """Note where the database is, and start afresh what a copy must not share with its original."""
+        embedded_folder = self._database.folder
         place = str(embedded_folder.resolve()) if embedded_folder else await tx.value(_EXTERNAL_PLACE)
         if await tx.value("SELECT place FROM _experiment") == place:
             return

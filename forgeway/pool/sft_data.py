@@ -9,7 +9,7 @@ from sqlalchemy import text
 from .. import jsontext
 from ..types import Call
 from .calls import NewCall
-from .db import Part, Record, Transaction, transactional
+from .db import Part, Record, Transaction, long_transactional, transactional
 from .window.groups import load_episodes
 
 
@@ -93,7 +93,7 @@ class SftData(Part):
             known=list(known),
         )
 
-    @transactional
+    @long_transactional
     async def find_candidates(
         self, tx: Transaction, *, min_reward: float, imported: bool | None, domains: Sequence[str]
     ) -> list[Candidate]:
@@ -110,7 +110,7 @@ class SftData(Part):
         )
         return [Candidate(row.id, row.domain, row.task) for row in rows]
 
-    @transactional
+    @long_transactional
     async def load_demonstrations(self, tx: Transaction, episode_ids: Sequence[str]) -> list[Call]:
         """The episodes' calls. Imported calls are excluded from RL, because they have no logprobs, but SFT can use them."""
         episodes = await load_episodes(tx, episode_ids)

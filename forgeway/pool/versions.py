@@ -4,6 +4,8 @@ Numbers only grow and are never reused: a rollback adds a version. A version wit
 weights, and one with a probe but no path has been pruned.
 """
 
+import asyncio
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ from sqlalchemy import Row
 from .. import jsontext
 from ..types import Probe, Version, VersionState
 from .copies import folder_here
-from .db import Part, Transaction, transactional
+from .db import Part, Transaction, disk, transactional
 from .errors import Conflict, NotFound
 from .experiment import lock_window
 from .version_states import ABANDON_NEWER, ADD_COPY, PROMOTE, UNDONE
@@ -77,6 +79,17 @@ class Versions(Part):
     async def committed_paths(self, tx: Transaction) -> list[str]:
         return await tx.column("SELECT DISTINCT path FROM _versions WHERE path IS NOT NULL")
 
+    async def has_room_for_another(self) -> bool:
+        """False if one more folder like the newest would fill the embedded database's disk, and so crash it."""
+        database = self._database.folder
+        if database is None or (newest := (await self.newest()).path) is None:
+            return True
+        with suppress(OSError):  # writing the folder will show what is wrong
+            if database.stat().st_dev == Path(newest).stat().st_dev:
+                needed = await asyncio.to_thread(disk.folder_bytes, Path(newest))
+                return disk.free_bytes(database) >= needed + 2 * disk.FULL_BYTES
+        return True
+
     @transactional
     async def has_gateway(self, tx: Transaction) -> bool:
         """Whether a gateway is running. Without one, a promoted version does not go live."""
@@ -115,7 +128,7 @@ class Versions(Part):
         return await newest_version(tx, self._settings.weights_dir)
 
     @transactional
-    async def prune(self, tx: Transaction, keep: int, every: int | None) -> list[str]:
+    async def prune(self, tx: Transaction, keep: int, every: int | None, *, dry_run: bool = False) -> list[str]:
         """Clear the paths of old versions that nothing uses, and return the folders that no version has any more."""
         await lock_window(tx)
         cleared = await tx.column(
@@ -136,6 +149,8 @@ class Versions(Part):
         )
         # A rollback's version shares its target's folder.
         still_used = await tx.column("SELECT path FROM _versions WHERE path = ANY(:paths)", paths=cleared)
+        if dry_run:
+            await tx.connection.rollback()
         return sorted(folder_here(path, self._settings.weights_dir) for path in set(cleared) - set(still_used))
 
     async def _find(self, tx: Transaction, version: int) -> Version | None:

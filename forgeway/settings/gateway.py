@@ -13,7 +13,7 @@ class GatewaySettings(Section):
     port: int = Field(default=8400, ge=1, le=65535)
     """The port to listen on."""
     workers: int = Field(default=1, ge=1, le=256)
-    """Gateway processes that share the port. Each uses at most one core, and up to 17 database connections."""
+    """Gateway processes that share the port. Each uses at most one core, and up to 13 database connections."""
     public_url: str | None = Field(default=None, pattern=r"^https?://.+")
     """The gateway's address as agents reach it, for each episode's `base_url`. Absent: the address that was called."""
     trained_models: list[str] = Field(default=["*"], min_length=1)

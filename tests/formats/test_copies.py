@@ -8,8 +8,10 @@ import pytest
 from forgeway.errors import ForgewayError
 from forgeway.home import gateway_url, lacks_own_gateway, local_url, publishing_url
 from forgeway.pool import EmbeddedPostgres, RunLockRequest, open_pool
+from forgeway.pool.db import disk
+from forgeway.trainer import versions
 from tests.support.stack import make_settings, query
-from tests.support.training import add_group, publish, random_group, rows, run_trainer, save_byte_model
+from tests.support.training import add_group, publish, random_group, rows, run_trainer, save_byte_model, until
 
 
 def copy_home(settings, to, how="-a"):
@@ -67,6 +69,18 @@ async def test_training_a_copy_of_a_running_home_leaves_the_original_as_it_was(o
     assert Path(inherited).exists() == shared_weights
     assert not list(copy.weights_dir.glob("step-000002-*"))
     assert before.items() <= files_in(original.weights_dir).items()
+
+
+async def test_the_trainer_leaves_the_last_room_on_the_disk_to_the_database(original, tmp_path, monkeypatch):
+    free = [2 * disk.FULL_BYTES]
+    monkeypatch.setattr(disk, "free_bytes", lambda _: free[0])
+    monkeypatch.setattr(versions, "RETRY_SECONDS", 0.05)
+    async with open_pool(copy_home(original, tmp_path / "copy")) as pool:
+        trainer = asyncio.create_task(train(pool, 2))
+        await until(pool, "EXISTS (SELECT FROM _processes WHERE report ->> 'problem' LIKE '%too full for another%')")
+        assert len(list(pool.settings.weights_dir.glob("step-*"))) == len(list(original.weights_dir.glob("step-*")))
+        free[0] = disk.LOW_BYTES
+        await trainer
 
 
 def test_a_copy_tells_its_originals_server_from_its_own_without_looking_into_it(original, tmp_path, monkeypatch):

@@ -36,16 +36,6 @@ def remove_all_but(root: Path, token: str, committed: Iterable[str]) -> None:
             remove(folder)
 
 
-def is_ours(folder: Path, root: Path, home: Path, token: str) -> bool:
-    """Whether this experiment may delete the folder.
-
-    If a link leads `root` out of the home, every copy of the home shares it, and each owns only what it wrote itself.
-    """
-    if folder.parent != root:
-        return False
-    return folder.resolve().is_relative_to(home.resolve()) or f"-{token}-" in folder.name
-
-
 def remove(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 

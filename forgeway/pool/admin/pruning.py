@@ -1,9 +1,25 @@
-"""Deleting old episodes. A call's base is in its own episode, so deleting whole episodes breaks no other's prompts."""
+"""Deleting old episodes, and the folders of old versions.
 
+A call's base is in its own episode, so deleting whole episodes breaks no other's prompts.
+"""
+
+import asyncio
+import logging
+import shutil
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
-from ..db import Connection, Part
+from ..copies import may_delete
+from ..db import Connection, Part, disk
+from ..experiment import Experiment
+from ..versions import Versions
 
+log = logging.getLogger(__name__)
+
+_TABLES = "_groups, _episodes, _calls, _advantages, _rewards"
+_CHECKPOINT_SECONDS = 0.05
 _CHUNK_SIZE = 200
 _CALL_OVERHEAD_BYTES = 750
 """A call's small columns, its advantage and its index entries."""
@@ -52,9 +68,50 @@ class Pruning(Part):
                           (SELECT count(*) FROM ended WHERE at IS NULL) AS unfinished
                    FROM chosen"""
             )
-            if totals["episodes"] and not dry_run:
+            pruned, folder = Pruned(**totals), self._database.folder
+            if dry_run or not pruned.episodes:
+                return pruned
+            if folder is None or disk.free_bytes(folder) > disk.LOW_BYTES:
                 await _delete_chosen(connection)
-            return Pruned(**totals)
+                return pruned
+            async with self._keeping_the_log_short():
+                await _delete_chosen(connection)
+                # Only a rewrite gives room back to the disk. It needs room for a copy of the rest, and for its log.
+                if disk.free_bytes(folder) > 2 * pruned.kept_bytes + 2 * disk.FULL_BYTES:
+                    await connection.execute(f"VACUUM FULL {_TABLES}")
+                else:
+                    log.warning("the disk has no room to shrink the database's files; new episodes will reuse them")
+            return pruned
+
+    async def prune_versions(self, keep: int, every: int | None, *, dry_run: bool = False) -> list[int]:
+        """Delete the folders of old versions that nothing uses, and return the size of each."""
+        token = await Experiment(self._context).token()
+        sizes = []
+        for folder in map(Path, await Versions(self._context).prune(keep, every, dry_run=dry_run)):
+            if not may_delete(folder, self._settings, token):
+                log.info("%s is no longer used, but is left in place: another home may own it", folder)
+                continue
+            sizes.append(await asyncio.to_thread(disk.folder_bytes, folder))
+            if not dry_run:
+                await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
+        return sizes
+
+    @asynccontextmanager
+    async def _keeping_the_log_short(self) -> AsyncIterator[None]:
+        """Deleting writes as much to the write-ahead log as it frees. Each checkpoint lets Postgres reuse that log."""
+
+        async def checkpoint() -> None:
+            async with self._database.session() as connection:
+                while True:
+                    await connection.execute("CHECKPOINT")
+                    await asyncio.sleep(_CHECKPOINT_SECONDS)
+
+        task = asyncio.create_task(checkpoint())
+        try:
+            yield
+        finally:
+            task.cancel()
+            await asyncio.gather(task, return_exceptions=True)
 
 
 async def _delete_chosen(connection: Connection) -> None:
@@ -66,4 +123,4 @@ async def _delete_chosen(connection: Connection) -> None:
         """UPDATE _groups g SET task_row = NULL
            WHERE task_row IS NOT NULL AND NOT EXISTS (SELECT FROM _episodes WHERE group_id = g.id)"""
     )
-    await connection.execute("VACUUM (ANALYZE) _groups, _episodes, _calls, _advantages, _rewards")
+    await connection.execute(f"VACUUM (ANALYZE) {_TABLES}")

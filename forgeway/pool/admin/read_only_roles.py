@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from urllib.parse import parse_qsl, urlencode, urlsplit
+from urllib.parse import quote, urlencode
 
 import asyncpg
 from sqlalchemy.exc import DBAPIError
@@ -46,10 +46,9 @@ class ReadOnlyRoles(Part):
                 path = await tx.value("SELECT current_database()")
         except DBAPIError as error:
             raise _refused(error) from None
-        url = urlsplit(self._database.url)
-        query = urlencode([(key, value) for key, value in parse_qsl(url.query) if key in ("sslmode", "host", "port")])
-        address = url.netloc.rpartition("@")[2]
-        return url._replace(netloc=f"{name}:{password}@{address}", path=url.path or f"/{path}", query=query).geturl()
+        url = self._database.url
+        query = urlencode({key: value for key, value in url.options.items() if key in ("sslmode", "host", "port")})
+        return f"postgresql://{name}:{password}@{url.address}/{url.path or quote(path)}?{query}".rstrip("?")
 
     async def remove(self, name: str) -> None:
         try:

@@ -5,10 +5,11 @@ import os
 import shutil
 import signal
 import subprocess
+import tempfile
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, urlsplit
 
 import asyncpg
 
@@ -26,6 +27,7 @@ class UserSql(Part):
             for kind in ("json", "jsonb"):
                 await connection.set_type_codec(kind, encoder=json.dumps, decoder=json.loads, schema="pg_catalog")
             await connection.execute("SET idle_in_transaction_session_timeout = 0")  # a pager may hold the output
+            await connection.execute("RESET statement_timeout; RESET timezone")  # as they are for the role in psql
             async with connection.transaction(readonly=True):
                 statement = await connection.prepare(sql)
                 names = [column.name for column in statement.get_attributes()]
@@ -44,11 +46,17 @@ class UserSql(Part):
         program = shutil.which("psql") or shutil.which("psql", path=find_binaries())
         if program is None:
             raise ForgewayError("psql was not found; install Postgres' client, or give the query as an argument")
-        variables = {**os.environ, "PGOPTIONS": f'-c search_path="{self._database.schema}"'}
-        url = self._database.url
-        if (password := urlsplit(url).password) is not None:
+        database, variables = self._database, dict(os.environ)
+        if database.url.password:
             # Other users can read a command line, but not the environment.
-            variables["PGPASSWORD"] = unquote(password)
-            url = url.replace(f":{password}@", "@", 1)
+            variables["PGPASSWORD"] = database.url.password
+        if not database.behind_pooler:  # a pooler refuses or drops this, so the start-up file sets the schema too
+            variables["PGOPTIONS"] = f'-c search_path="{database.schema}"'
+        own_start_up = Path(os.environ.get("PSQLRC", "~/.psqlrc")).expanduser()
         signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is psql's, to cancel a query
-        return subprocess.run([program, "--dbname", url], env=variables, check=False).returncode
+        with tempfile.NamedTemporaryFile() as start_up:
+            start_up.write(f"SELECT set_config('search_path', '\"{database.schema}\"', false) \\gset\n".encode())
+            start_up.write(own_start_up.read_bytes() if own_start_up.is_file() else b"")
+            start_up.flush()
+            command = [program, "--dbname", database.url.without_secrets()]
+            return subprocess.run(command, env=variables | {"PSQLRC": start_up.name}, check=False).returncode

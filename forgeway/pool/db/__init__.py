@@ -1,6 +1,17 @@
 """Connections, transactions, retries, migrations and the embedded Postgres."""
 
-from .database import Connection, Database, Record, Transaction
-from .part import Context, Part, retried, transactional
+from .database import Database, Record, Transaction
+from .part import Context, Part, long_transactional, retried, transactional
+from .server import Connection
 
-__all__ = ["Connection", "Context", "Database", "Part", "Record", "Transaction", "retried", "transactional"]
+__all__ = [
+    "Connection",
+    "Context",
+    "Database",
+    "Part",
+    "Record",
+    "Transaction",
+    "long_transactional",
+    "retried",
+    "transactional",
+]

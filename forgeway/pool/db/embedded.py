@@ -24,6 +24,7 @@ import psutil
 from ...errors import ForgewayError
 from ...home import generated_secret, make_home
 from ...up.ports import free_port
+from . import disk
 from .binaries import as_account, find_binaries, unprivileged_account
 
 log = logging.getLogger(__name__)
@@ -35,11 +36,14 @@ _ORPHANED_BACKENDS = "shared memory block"
 
 
 class EmbeddedPostgres:
-    def __init__(self, home: Path) -> None:
+    def __init__(self, home: Path, *, use_reserve: bool = False) -> None:
+        """With `use_reserve`, the room that is kept for a full disk is free for as long as the server is in use."""
+        self._use_reserve = use_reserve
         self._home = home
         self.folder = home / "postgres"
         self._data = self.folder / "data"
         self._log = home / "logs" / "postgres.log"
+        self._reserve = self.folder / "reserve"
         self._port = 0
         self._users_lock: IO[str] | None = None
         self._child: subprocess.Popen[bytes] | None = None
@@ -53,6 +57,8 @@ class EmbeddedPostgres:
         return f"postgresql://forgeway:{self._password()}@127.0.0.1:{self._port}/postgres?sslmode=disable"
 
     def __enter__(self) -> Self:
+        if self._use_reserve and disk.free_bytes(self.folder) < disk.LOW_BYTES:
+            self._reserve.unlink(missing_ok=True)
         make_home(self._home)
         self.folder.mkdir(mode=0o711, exist_ok=True)
         self._log.parent.mkdir(exist_ok=True)
@@ -60,6 +66,9 @@ class EmbeddedPostgres:
         try:
             fcntl.flock(self._users_lock, fcntl.LOCK_SH)
             self.ensure_running()
+            if not self._use_reserve:
+                with self._start_lock():
+                    disk.keep_reserve(self._reserve)
         except BaseException:
             self.__exit__()
             raise
@@ -68,6 +77,8 @@ class EmbeddedPostgres:
     def __exit__(self, *_: object) -> None:
         assert self._users_lock is not None
         with self._start_lock(), self._users_lock:
+            if self._use_reserve:
+                disk.keep_reserve(self._reserve)
             try:
                 fcntl.flock(self._users_lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
@@ -76,7 +87,7 @@ class EmbeddedPostgres:
 
     def ensure_running(self) -> None:
         """Start the server unless it runs. After a crash it comes back on the same port."""
-        with self._start_lock():
+        with self._start_lock(), self._naming_a_full_disk():
             if self._child is not None:
                 self._child.poll()
             if not self.exists:
@@ -111,6 +122,16 @@ class EmbeddedPostgres:
         finally:
             done.set()
             watcher.join()
+
+    @contextmanager
+    def _naming_a_full_disk(self) -> Iterator[None]:
+        """Postgres' log cannot say so: it is on the same disk."""
+        try:
+            yield
+        except (ForgewayError, OSError):
+            if problem := disk.full_disk(self.folder):
+                raise ForgewayError(f"the embedded Postgres cannot start: {problem}") from None
+            raise
 
     def _password(self) -> str:
         return generated_secret(self._home / "database_password")
@@ -167,8 +188,9 @@ class EmbeddedPostgres:
             previous = int(port_file.read_text())
             socket.create_server(("127.0.0.1", previous)).close()
             port = port if is_copy else previous
-        port_file.write_text(str(port))
-        owner_file.write_text(owner)
+        for file, text in ((port_file, str(port)), (owner_file, owner)):
+            if not file.exists() or file.read_text() != text:  # a write to a full disk would leave the file empty
+                file.write_text(text)
         return port
 
     def _spawn(self, program: Path, folder: Path, arguments: list[str]) -> subprocess.Popen[bytes]:

@@ -1,5 +1,6 @@
 """Bringing an experiment's schema to this release's format."""
 
+import logging
 from importlib.resources import files
 from pathlib import Path
 
@@ -8,6 +9,8 @@ from sqlalchemy import Connection
 
 from ...errors import ForgewayError
 from .database import Database, Transaction
+
+log = logging.getLogger(__name__)
 
 VERSION_TABLE = "_format"
 OLDEST_POSTGRES = 15
@@ -18,13 +21,17 @@ async def migrate(database: Database) -> None:
     """Safe to run from many processes at once. A migration that fails leaves the schema as it was."""
     async with database.transaction() as tx:
         await _check_server(tx)
-        if await _is_current(tx, database.schema):
-            return
-        await tx.run("SET LOCAL idle_in_transaction_session_timeout = 0")
+        stored = await _stored_format(tx, database.schema)
+        if stored == _revisions()[-1]:
+            return await _check_schema(tx, database.schema)
+    if stored:
+        log.info("upgrading the database from format %s; a large one takes a while", stored)
+    async with database.long_transaction() as tx:
         await tx.run("SELECT pg_advisory_xact_lock(hashtext('forgeway migrate ' || :schema))", schema=database.schema)
         try:
             if not await tx.value("SELECT EXISTS (SELECT FROM pg_namespace WHERE nspname = :s)", s=database.schema):
                 await tx.run(f'CREATE SCHEMA "{database.schema}"')
+            await _check_schema(tx, database.schema)
             await tx.connection.run_sync(_upgrade, database.schema)
         except Exception as error:
             database.raise_if_lost(error)
@@ -37,14 +44,23 @@ async def migrate(database: Database) -> None:
             ) from None
 
 
-async def _is_current(tx: Transaction, schema: str) -> bool:
+async def _check_schema(tx: Transaction, schema: str) -> None:
+    """Our SQL names no schema, so a session in another would read and write another experiment's tables."""
+    if await tx.value("SELECT current_schema()") != schema:
+        raise ForgewayError(
+            f"the database does not keep this session in the schema {schema}; "
+            "grant the role USAGE on it, and put any pooler in session mode"
+        )
+
+
+async def _stored_format(tx: Transaction, schema: str) -> str | None:
     table = f'"{schema}".{VERSION_TABLE}'
     if await tx.value("SELECT to_regclass(:table) IS NULL", table=table):
-        return False
-    stored, known = await tx.value(f"SELECT version_num FROM {table}"), _revisions()
-    if stored is not None and stored not in known:
+        return None
+    stored: str | None = await tx.value(f"SELECT version_num FROM {table}")
+    if stored is not None and stored not in _revisions():
         raise ForgewayError(f"the database has format {stored}, from a later Forgeway; upgrade this installation")
-    return bool(stored == known[-1])
+    return stored
 
 
 async def _check_server(tx: Transaction) -> None:

@@ -84,3 +84,16 @@ def transactional(
             return await method(self, tx, *args, **kwargs)
 
     return retried(in_transaction)
+
+
+def long_transactional(
+    method: Callable[Concatenate[Self, Transaction, Args], Awaitable[Result]],
+) -> Callable[Concatenate[Self, Args], Coroutine[Any, Any, Result]]:
+    """Like `transactional`, for a method that may take any time. It must not take the window's lock."""
+
+    @wraps(method)
+    async def in_transaction(self: Self, /, *args: Args.args, **kwargs: Args.kwargs) -> Result:
+        async with self._database.long_transaction() as tx:
+            return await method(self, tx, *args, **kwargs)
+
+    return retried(in_transaction)

@@ -10,6 +10,7 @@ from ..experiment import at_step_limit
 from ..processes import SILENT_SECONDS
 from ..window import rules
 from ..window.queue import count_unpublished, read_queue
+from .disk_space import disk_warnings
 from .exclusions import count_recent, exclusion_warnings, recent_two_models
 
 _RECENT_GROUPS = 30
@@ -38,6 +39,9 @@ class Status(Part):
         shape |= next((one.report["window"] for one in processes if "window" in one.report), {})
         width = rules.width(int(shape["capacity"]), shape["fraction"])
         excluded = await count_recent(tx)
+        full_disk = self._database.full_disk()
+        trainer: Record = next((one.report for one in processes if one.role == "trainer"), {})
+        room = [full_disk] if full_disk else await disk_warnings(tx, self._settings, self._database.folder, trainer)
         return {
             "experiment": self._settings.experiment,
             "model": facts.model,
@@ -45,7 +49,9 @@ class Status(Part):
             "newest_version": facts.newest_version,
             "step": facts.step,
             "head": queue.head,
-            "waiting_for": await _waiting_for(tx, queue, facts, processes, width),
+            "waiting_for": f"room: {full_disk}"
+            if full_disk
+            else await _waiting_for(tx, queue, facts, processes, width),
             "window": {
                 "capacity": shape["capacity"],
                 "width": width,
@@ -57,7 +63,11 @@ class Status(Part):
             "metrics": facts.metrics,
             "processes": [{"role": one.role, "host": one.host, "pid": one.pid, **one.report} for one in processes],
             "excluded": excluded,
-            "warnings": [*await _warnings(tx, processes), *exclusion_warnings(excluded, await recent_two_models(tx))],
+            "warnings": [
+                *room,
+                *await _warnings(tx, processes),
+                *exclusion_warnings(excluded, await recent_two_models(tx)),
+            ],
         }
 
 
