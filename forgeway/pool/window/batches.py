@@ -15,7 +15,7 @@ from sqlalchemy import Row
 
 from ...advantages import drop_reason
 from ...types import Group, Version
-from ..db import Part, Transaction, transactional
+from ..db import Part, Transaction, retried, transactional
 from ..errors import Unavailable
 from ..experiment import at_step_limit, last_step, lock_window_as_trainer
 from ..versions import FROM_ABANDONED, newest_version
@@ -64,12 +64,10 @@ class Window(Part):
                 # The version that is being saved is unpublished too, so the staleness bound leaves room for no other.
                 if await count_unpublished(tx):
                     return None
-                await self._claim(tx, len(batch.groups) + size)
-            current = {group.id for group in batch.groups}
-            async with self._database.transaction() as tx:
-                ahead = [group.id for group in await _claimed(tx) if group.id not in current]
-                if len(ahead) == size:
-                    return [await load_group(tx, group_id) for group_id in ahead]
+                await self._claim(tx, len(batch.groups) + size, ahead=True)
+                ahead = [group.id for group in await _claimed(tx) if group.claimed_ahead]
+            if len(ahead) == size:
+                return await self._load_groups(ahead)
         return None
 
     @transactional
@@ -89,13 +87,15 @@ class Window(Part):
     async def _fill(self, tx: Transaction, size: int) -> Fill:
         return await self._claim(tx, size)
 
-    async def _claim(self, tx: Transaction, size: int) -> Fill:
+    async def _claim(self, tx: Transaction, size: int, *, ahead: bool = False) -> Fill:
         """Claim groups, as far as the rules allow, until `size` are claimed. A group that keeps failing stays alone."""
         await lock_window_as_trainer(tx, self._context.trainer_epoch)
         if await at_step_limit(tx):
             return "waiting"
         width = rules.width(self._settings.window.capacity, self._settings.window.fraction)
         claimed = list(await _claimed(tx))
+        if not ahead and any(group.claimed_ahead for group in claimed):
+            await tx.run("UPDATE _groups SET claimed_ahead = false WHERE split = 'train' AND state = 'claimed'")
         while len(claimed) < size and all(group.attempts < ATTEMPTS for group in claimed):
             queue = await read_queue(tx)
             position = rules.next_claim(queue, width)
@@ -115,18 +115,32 @@ class Window(Part):
             elif group.attempts >= ATTEMPTS and claimed:
                 break
             else:
-                await tx.run("UPDATE _groups SET state = 'claimed' WHERE id = :id", id=group.id)
+                await tx.run(
+                    "UPDATE _groups SET state = 'claimed', claimed_ahead = :ahead WHERE id = :id",
+                    id=group.id,
+                    ahead=ahead,
+                )
                 claimed.append(group)
         return "full"
 
-    @transactional
-    async def _load_batch(self, tx: Transaction) -> Batch | None:
+    @retried
+    async def _load_batch(self) -> Batch | None:
         """The claimed groups as a batch. None if the engines are too far behind, or if a group had to be dropped."""
-        if not rules.may_step(await count_unpublished(tx)):
-            return None
-        # Read before the lock is taken: a batch can be large, and admission must not wait for it.
-        parent = await newest_version(tx, self._settings.weights_dir)
-        groups = [await load_group(tx, group.id) for group in await _claimed(tx)]
+        async with self._database.transaction() as tx:
+            if not rules.may_step(await count_unpublished(tx)):
+                return None
+            parent = await newest_version(tx, self._settings.weights_dir)
+            claimed = [group.id for group in await _claimed(tx)]
+        groups = await self._load_groups(claimed)
+        async with self._database.transaction() as tx:
+            return await self._begin_attempt(tx, groups, parent)
+
+    async def _load_groups(self, group_ids: Sequence[str]) -> list[Group]:
+        """Without the window's lock: the tokens can take minutes, and admission must not wait for them."""
+        async with self._database.long_transaction() as tx:
+            return [await load_group(tx, group_id) for group_id in group_ids]
+
+    async def _begin_attempt(self, tx: Transaction, groups: Sequence[Group], parent: Version) -> Batch | None:
         await lock_window_as_trainer(tx, self._context.trainer_epoch)
         # An erasure, or reward settings that differ from the gateway's, may have left a group with no learning signal.
         reasons = {group.id: drop_reason(group, self._settings.reward) for group in groups}
@@ -150,7 +164,7 @@ async def unclaim(tx: Transaction, batch: Batch, *, failed: bool = False) -> Non
 
 async def _claimed(tx: Transaction) -> Sequence[Row[Any]]:
     return await tx.all(
-        "SELECT id, attempts FROM _groups WHERE split = 'train' AND state = 'claimed' ORDER BY position"
+        "SELECT id, attempts, claimed_ahead FROM _groups WHERE split = 'train' AND state = 'claimed' ORDER BY position"
     )
 
 

@@ -9,10 +9,12 @@ async def read_queue(tx: Transaction) -> Queue:
         """SELECT next_position,
                   ARRAY(SELECT position FROM _groups WHERE split = 'train' AND state = 'open' AND position >= 0) AS open,
                   ARRAY(SELECT position FROM _groups WHERE split = 'train' AND state = 'finished' AND position >= 0)
-                      AS finished
+                      AS finished,
+                  ARRAY(SELECT position FROM _groups WHERE split = 'train' AND state = 'claimed' AND claimed_ahead)
+                      AS claimed_ahead
            FROM _experiment"""
     )
-    return Queue(open=row.open, finished=row.finished, next_position=row.next_position)
+    return Queue(**row._asdict())
 
 
 async def take_position(tx: Transaction, *, gathered: bool) -> int:

@@ -8,6 +8,9 @@ This bounds staleness. When a group is admitted, at most N − 1 groups are ahea
 overtake it. So at most N + W − 2 groups are claimed between its admission and its own claim. With B groups in a batch,
 and counting the batch that was then filling or running, that makes 1 + ⌊(N + W − 2) / B⌋ steps. The live version may
 already have been behind by the number of unpublished versions, which adds to that.
+
+During a slow save, the trainer claims its next batch ahead of time. Those groups keep their room in the queue until the
+step is committed. Otherwise a group could be admitted with two batches claimed before it, and be one step staler.
 """
 
 import math
@@ -26,6 +29,7 @@ class Queue:
     open: Sequence[int]
     finished: Sequence[int]
     next_position: int
+    claimed_ahead: Sequence[int] = ()
 
     @property
     def head(self) -> int:
@@ -39,7 +43,7 @@ def width(capacity: int, fraction: float) -> int:
 
 
 def may_admit(queue: Queue, capacity: int) -> bool:
-    return queue.next_position < queue.head + capacity
+    return queue.next_position < min((queue.head, *queue.claimed_ahead)) + capacity
 
 
 def next_claim(queue: Queue, width: int) -> int | None:

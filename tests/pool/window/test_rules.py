@@ -37,7 +37,8 @@ class Simulation:
     def run(self):
         # Each kind of event gets a speed of its own, so that any of them can be the bottleneck.
         speeds = {
-            move: 10 ** self.rng.uniform(-2, 0) for move in ("admit", "finish", "claim", "start", "commit", "publish")
+            move: 10 ** self.rng.uniform(-2, 0)
+            for move in ("admit", "finish", "claim", "start", "look_ahead", "commit", "publish")
         }
         while moves := self.moves():
             if self.rng.random() < self.crash_rate:
@@ -56,13 +57,17 @@ class Simulation:
             and claimed < self.batch_size
             and rules.next_claim(queue, self.width) is not None,
             "start": not self.stepping and due and rules.may_step(self.step - self.live),
+            "look_ahead": self.stepping
+            and self.live == self.step
+            and len(queue.claimed_ahead) < self.batch_size
+            and rules.next_claim(queue, self.width) is not None,
             "commit": self.stepping,
             "publish": self.live < self.step,
         }
         return [move for move, allowed in possible.items() if allowed]
 
     def queue(self):
-        return rules.Queue(self.having("open"), self.having("finished"), len(self.states))
+        return rules.Queue(self.having("open"), self.having("finished"), len(self.states), self.having("ahead"))
 
     def admit(self):
         self.states.append("open")
@@ -74,11 +79,14 @@ class Simulation:
         position = max(self.rng.choices(self.having("open"), k=2))
         self.states[position] = "dropped" if self.rng.random() < self.drop_rate else "finished"
 
-    def claim(self):
+    def claim(self, state="claimed"):
         position = rules.next_claim(self.queue(), self.width)
         assert self.states[position] == "finished"
         self.past_head.append(position - min(self.having("open") + self.having("finished")))
-        self.states[position] = "claimed"
+        self.states[position] = state
+
+    def look_ahead(self):
+        self.claim("ahead")
 
     def start(self):
         self.stepping = True
@@ -87,13 +95,14 @@ class Simulation:
         for position in self.having("claimed"):
             self.states[position] = "trained"
             self.trained.append((position, self.step - self.sampled_at[position]))
+        self.states = ["claimed" if state == "ahead" else state for state in self.states]
         self.step, self.stepping = self.step + 1, False
 
     def publish(self):
         self.live = self.step
 
     def crash(self):
-        self.states = ["finished" if state == "claimed" else state for state in self.states]
+        self.states = ["finished" if state in ("claimed", "ahead") else state for state in self.states]
         self.stepping = False
 
 

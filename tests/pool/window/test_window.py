@@ -237,3 +237,15 @@ async def test_slow_and_quick_groups_are_each_trained_once_through_trainer_crash
 
     trained, *_ = await asyncio.wait_for(asyncio.gather(train(), *(roll_out(s) for s in [0.02, 0.3] * 8)), 120)
     assert sorted(trained) == list(range(16))
+
+
+async def test_groups_that_are_claimed_ahead_hold_back_admission_until_the_step_is_committed(new_settings):
+    async with open_pool(new_settings({"window.capacity": 1})) as pool, pool.trainer_lock() as lock:
+        await score(pool, await open_group(pool))
+        batch = await lock.window.take(1)
+        await score(pool, await open_group(pool))
+        ahead = await lock.window.claim_ahead(batch, 1)
+        assert ahead and await open_group(pool) is None
+        await commit(pool, lock, batch)
+        assert (await lock.window.take(1)).groups == ahead
+        assert await open_group(pool)
