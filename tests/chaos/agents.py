@@ -1,6 +1,7 @@
 """The load: agents on the official SDKs, and a record of what they saw.
 
-Half of them retry as the SDKs do by default. The others give up at the gateway's first error, and are scored for it.
+Half of them retry as the SDKs do by default. The others give up at the first error or lost connection, and are scored
+for it.
 """
 
 import asyncio
@@ -21,7 +22,9 @@ from tests.support.stack import ADMIN_KEY
 TOKENS = 5
 ATTEMPTS = 5
 BLAMED = -1.0
-"""What a careless scorer gives an agent that gave up after the gateway's error. No other reward is negative."""
+"""What a careless scorer gives an agent that gave up after the gateway's error. No other reward is this low."""
+CUT_OFF = -0.5
+"""What it gives an agent that gave up after it lost its connection."""
 
 
 class Reply(NamedTuple):
@@ -42,6 +45,8 @@ class Seen:
     statuses: Counter = field(default_factory=Counter)
     blamed: set[str] = field(default_factory=set)
     """The episodes that were given `BLAMED`."""
+    cut_off: set[str] = field(default_factory=set)
+    """The episodes that were given `CUT_OFF`."""
 
 
 class Broken(Exception):
@@ -50,6 +55,10 @@ class Broken(Exception):
 
 class GaveUp(Exception):
     """The gateway answered with a 5xx, or with an error event, and the agent does not try again."""
+
+
+class CutOff(Exception):
+    """The connection was refused or broke, and the agent does not try again."""
 
 
 def _reply(response, call_id, text, tokens):
@@ -127,6 +136,20 @@ class Agents:
                 await asyncio.sleep(0.1)
         return self.seen.groups[name]
 
+    async def stop_reading(self, seconds):
+        """Ask for a long stream, and hold its connection open without reading."""
+        body = {"model": "policy", "messages": [{"role": "user", "content": "Go on"}], "max_tokens": 60, "stream": True}
+        async with httpx.AsyncClient(base_url=self._url, timeout=60, trust_env=False) as http:
+            with suppress(httpx.TransportError):
+                async with http.stream("POST", f"/e/deaf-{next(self._numbers)}/v1/chat/completions", json=body):
+                    await asyncio.sleep(seconds)
+
+    async def count_tokens(self, text):
+        """The status of the answer."""
+        body = {"model": "policy", "messages": [{"role": "user", "content": text}]}
+        async with httpx.AsyncClient(base_url=self._url, timeout=60, trust_env=False) as http:
+            return (await http.post("/v1/messages/count_tokens", json=body)).status_code
+
     async def _repeat(self, job):
         while not self._stopping:
             await job()
@@ -163,13 +186,16 @@ class Agents:
                 if known_as:
                     self.seen.blamed.add(known_as)
                     await self._forge.finish(known_as, BLAMED)
+            except CutOff:
+                if known_as:
+                    self.seen.cut_off.add(known_as)
+                    await self._forge.finish(known_as, CUT_OFF)
             else:
                 await self._score(episode_id, reply)
         except ControlError as error:
             self.seen.statuses[error.status] += 1
 
     async def _ask(self, speak, sdks, history, patient):
-        """Every agent tries again after a broken connection, but only a patient one after an error of the gateway's."""
         for _ in range(ATTEMPTS):
             try:
                 return await speak(sdks, history)
@@ -179,8 +205,8 @@ class Agents:
                     return None
             except (openai.APIConnectionError, anthropic.APIConnectionError, Broken, httpx.TransportError):
                 self.seen.statuses["cut"] += 1
-                await asyncio.sleep(0 if patient else 1)  # in place of the SDK's own pauses
-                continue
+                if not patient:
+                    raise CutOff from None
             except (openai.APIError, anthropic.APIError):  # an error event in an open stream
                 self.seen.statuses[200] += 1
             if not patient:

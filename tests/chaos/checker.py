@@ -15,7 +15,7 @@ from forgeway.gateway.call.response import HEARTBEAT_SECONDS
 from forgeway.jsontext import storable
 from forgeway.pool.window.groups import load_group
 from forgeway.trainer.loss import TrainBatch
-from tests.chaos.agents import BLAMED
+from tests.chaos.agents import BLAMED, CUT_OFF
 from tests.support.training import new_learner, saved_weights
 
 TOLERANCE = 1e-3
@@ -58,6 +58,7 @@ class Checker:
         await self._check_what_clients_saw({call["id"]: call for call in calls})
         for what, sql in _BROKEN_ROWS.items():
             self._none(what, [row[0] for row in await self._world.sql(sql)])
+        await self._check_lost_connections()
         await self._check_labels(calls)
         await self._check_weights()
         logs = {log.name: log.read_text(errors="replace") for log in self._world.home.glob("*.log")}
@@ -92,6 +93,19 @@ class Checker:
         delivered = {reply.id for reply in seen.replies}
         unseen = [call for call in calls.values() if call["advantage"] is not None and call["id"] not in delivered]
         self.figures |= {"replies delivered": len(delivered), "replies trained though lost on their way": len(unseen)}
+
+    async def _check_lost_connections(self):
+        """A gateway cannot tell a cut from an agent that left, and a killed one sees nothing. So these are counted."""
+        kept = await self._world.sql(
+            """SELECT c.delivered IS FALSE FROM _episodes e LEFT JOIN _calls c ON c.id = e.last_call_id
+               WHERE e.reward = $1""",
+            CUT_OFF,
+        )
+        self.figures |= {
+            "episodes that lost a connection, gave up and were given a low reward": len(self._seen.cut_off),
+            "of which kept it": len(kept),
+            "of which the gateway had seen the client leave": sum(seen for (seen,) in kept),
+        }
 
     async def _check_labels(self, calls):
         """Score every call again under the version that it names, and under the one before to show that it matters."""

@@ -2,17 +2,25 @@
 
 import asyncio
 import itertools
+import shutil
 import signal
+import subprocess
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
+from forgeway.gateway.engines.client import ANSWER_SECONDS
+from forgeway.pool.db.binaries import as_account, unprivileged_account
 from tests.chaos.processes import Service
 from tests.chaos.world import BOUNDARIES
+
+_EVERYTHING = {"gateway", "engine", "trainer", "postgres", "client"}
+_NEED_NO_CORE = (b"GET /health", b"GET /v1/models", b"GET /metrics")
+_ENGINE_ERROR = b"HTTP/1.1 500 Internal Server Error\r\nconnection: close\r\ncontent-length: 0\r\n\r\n"
 
 
 class Fault(NamedTuple):
@@ -21,7 +29,7 @@ class Fault(NamedTuple):
     """Faults that affect different components may be injected together."""
     strike: Callable[[], Awaitable[None]]
     long: bool = False
-    """It outlasts a lease."""
+    """It outlasts a lease or a timeout."""
 
 
 class _Commit(NamedTuple):
@@ -59,6 +67,10 @@ class Faults:
             Fault("Postgres killed", {"postgres"}, self._kill_postgres),
             Fault("Postgres frozen", {"postgres"}, self._freeze_postgres),
             Fault("engine cut mid-stream", {"engine"}, self._cut_engine),
+            Fault("healthy engines answer 500", {"engine"}, self._fail_calls),
+            Fault("client stops reading", {"client"}, partial(self._agents.stop_reading, 1.5)),
+            Fault("oversized count_tokens", {"client", "gateway", "postgres"}, self._count_too_much),
+            Fault("database disk full", {"postgres"}, self._fill_database_disk),
             Fault("client cut mid-stream", {"client"}, partial(self._world.front.cut_within, b'"content":"')),
             Fault("client cut from a reward's answer", {"client"}, partial(self._world.front.cut_within, b'"scored"')),
             Fault("second trainer", {"trainer"}, self._second_trainer),
@@ -67,6 +79,13 @@ class Faults:
             Fault("agent vanishes with its group", {"client"}, self._vanish, long=True),
             Fault("gateway frozen past its lease", {"gateway"}, partial(self._freeze, "gateway", 12), long=True),
             Fault("trainer frozen, replaced and thawed", {"trainer"}, self._replace_trainer, long=True),
+            Fault("engine core hangs", {"engine"}, self._hang_core, long=True),
+            Fault("version loads slowly", {"engine"}, self._load_slowly, long=True),
+            *(
+                Fault(f"database clock jumps {seconds:+} s", _EVERYTHING, partial(self._jump_clock, seconds))
+                for seconds in (-5, 3600)
+                if self._world.clock
+            ),
         ]
 
     def until_an_agent_gives_up(self):
@@ -127,6 +146,61 @@ class Faults:
         await asyncio.wait(cuts, return_when=asyncio.FIRST_COMPLETED)
         for cut in cuts:
             cut.cancel()
+
+    async def _fail_calls(self):
+        async def fail(request):
+            return request.startswith(b"POST /v1/completions") and b"forgeway-probe" not in request and _ENGINE_ERROR
+
+        with _intercepting(self._world.engine_proxies, fail):
+            await asyncio.sleep(self._random.uniform(1.5, 2.5))
+
+    @contextmanager
+    def _core_blocked(self, by=b""):
+        """From the first request that starts with `by`, one engine answers only what vLLM can without its core."""
+        proxy, blocked, free = self._random.choice(self._world.engine_proxies), asyncio.Event(), asyncio.Event()
+
+        async def hold(request):
+            if request.startswith(by):
+                blocked.set()
+            if blocked.is_set() and not request.startswith(_NEED_NO_CORE):
+                await free.wait()
+
+        with _intercepting([proxy], hold):
+            try:
+                yield proxy.url
+            finally:
+                free.set()
+
+    async def _hang_core(self):
+        with self._core_blocked() as url:
+            await self._world.until("SELECT FROM _fleet WHERE strpos(engines, $1) > 0", f"{url} answers /health, but")
+
+    async def _load_slowly(self):
+        with self._core_blocked(by=b"POST /v1/load_lora_adapter"):
+            await asyncio.sleep(ANSWER_SECONDS + 2)
+
+    async def _count_too_much(self):
+        status = await self._agents.count_tokens("1234567890" * 1_200_000)
+        assert status in (400, 413), f"an oversized count_tokens got {status}"
+
+    async def _jump_clock(self, seconds):
+        expired = "SELECT id FROM _episodes WHERE state = 'expired' AND group_id IS NOT NULL ORDER BY id"
+        before = await self._world.sql(expired)
+        self._world.clock.jump(seconds)
+        await asyncio.sleep(1.5)  # three sweeps
+        assert await self._world.sql(expired) == before, "live episodes expired when the clock jumped"
+
+    async def _fill_database_disk(self):
+        """Postgres crashes when it cannot write its log, and exits when its recovery cannot write either."""
+        processes = self._world.postgres_processes()
+        prlimit = as_account(unprivileged_account(), Path(shutil.which("prlimit")))  # as the user that Postgres runs as
+        for process in processes:
+            command = [*prlimit, f"--pid={process.pid}", "--fsize=0"]
+            # A backend may have ended meanwhile, but the server has not.
+            await asyncio.to_thread(subprocess.run, command, capture_output=True, check=process is processes[0])
+        while processes[0].status() != psutil.STATUS_ZOMBIE:
+            await asyncio.sleep(0.05)
+        await asyncio.to_thread(self._world.postgres.ensure_running)
 
     async def _vanish(self):
         group_id = await self._agents.vanish()
@@ -202,6 +276,17 @@ class Faults:
 
     async def _loses_postgres_while(self, _):
         await self._kill_postgres()
+
+
+@contextmanager
+def _intercepting(proxies, intercept):
+    for proxy in proxies:
+        proxy.intercept = intercept
+    try:
+        yield
+    finally:
+        for proxy in proxies:
+            proxy.intercept = None
 
 
 def _signal_all(processes, number):

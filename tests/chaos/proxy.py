@@ -1,4 +1,4 @@
-"""A TCP proxy on loopback whose connections can be cut or stalled."""
+"""A TCP proxy on loopback whose connections can be cut or stalled, and whose HTTP requests can be held or answered."""
 
 import asyncio
 import itertools
@@ -16,6 +16,8 @@ class Proxy:
         self.flowing = asyncio.Event()
         """While it is clear, nothing passes and nothing is closed, as when a network is split."""
         self.flowing.set()
+        self.intercept = None
+        """An async function that sees what a client sends before the server does. It may return an answer of its own."""
 
     async def __aenter__(self):
         self._server = await asyncio.start_server(self._accept, "127.0.0.1", 0)
@@ -57,14 +59,19 @@ class Proxy:
         if port not in self.ports:  # taken away while it was being connected to
             _abort(upstream, client)
         with suppress(asyncio.CancelledError):
-            await asyncio.gather(self._pump(reader, upstream), self._pump(answers, client, answering=True))
+            await asyncio.gather(self._pump(reader, upstream, client), self._pump(answers, client))
         del self._pairs[upstream]
 
-    async def _pump(self, source, sink, *, answering=False):
+    async def _pump(self, source, sink, client=None):
+        """`client` is given for the requests' direction only."""
         with suppress(OSError):
             while data := await source.read(1 << 16):
                 await self.flowing.wait()
-                if answering and self._cut and self._cut[0] in data:
+                if client and self.intercept and (answer := await self.intercept(data)):
+                    client.write(answer)
+                    await source.read()  # the rest of the request, until the client closes the connection
+                    break
+                if not client and self._cut and self._cut[0] in data:
                     (marker, done), self._cut = self._cut, None
                     sink.write(data[: data.index(marker) + len(marker)])
                     done.set()

@@ -2,11 +2,13 @@
 
 import asyncio
 import random
+import re
 import time
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 
 from tests.chaos.agents import Agents
 from tests.chaos.checker import Checker
+from tests.chaos.clock import LIBFAKETIME, postgres_clock
 from tests.chaos.faults import Faults
 from tests.chaos.world import PATIENCE_SECONDS, World
 
@@ -28,23 +30,26 @@ def deal(faults, count, seed):
         yield hand
 
 
-async def strike(world, *, count, seed, long=True):
+async def strike(world, *, count, seed, long=True, only=""):
     """What the agents saw. It ends with every group settled and the processes gone, or raises if the run got stuck."""
     agents = Agents(world.front.url, seed)
     kinds = Faults(world, agents, random.Random(seed))
-    faults = [one for one in kinds.all() if long or not one.long]
+    faults = [one for one in kinds.all() if (long or not one.long) and re.search(only, one.name)]
+    assert faults, f"no kind of fault matches {only!r}"
     struck = 0
     async with agents.working():
         async with _in_time(world, "the start"):
             await world.goes_on()
         for hand in ([kinds.until_an_agent_gives_up()], *deal(faults, count, seed)):
             names = " + ".join(fault.name for fault in hand)
+            began = time.monotonic()
             async with _in_time(world, names):
                 await asyncio.gather(*(fault.strike() for fault in hand))
                 over = time.monotonic()
                 await world.goes_on()
             struck += len(hand)
-            print(f"{struck:4}  {names}: training again after {time.monotonic() - over:.1f} s", flush=True)
+            lasted, recovery = over - began, time.monotonic() - over
+            print(f"{struck:4}  {names}: lasted {lasted:.1f} s, training again after {recovery:.1f} s", flush=True)
     async with _in_time(world, "the last groups"):
         await world.until(
             """SELECT WHERE NOT EXISTS (SELECT FROM groups WHERE state NOT IN ('trained', 'dropped'))
@@ -54,9 +59,12 @@ async def strike(world, *, count, seed, long=True):
     return agents.seen
 
 
-async def run(home, *, count, seed):
-    async with World(home).running() as world:
-        return await Checker(world, await strike(world, count=count, seed=seed)).run()
+async def run(home, *, count, seed, only):
+    if not LIBFAKETIME:
+        print("The database's clock will not jump: that needs the package libfaketime.", flush=True)
+    with postgres_clock() if LIBFAKETIME else nullcontext() as clock:
+        async with World(home, clock).running() as world:
+            return await Checker(world, await strike(world, count=count, seed=seed, only=only)).run()
 
 
 @asynccontextmanager

@@ -24,6 +24,7 @@ SETTINGS = {
     "window.group_size": 2,
     "window.lease_seconds": 8,
     "window.gather_seconds": 5,
+    "engine.hang_seconds": 4,
     "train.groups_per_step": 2,
     "train.flush_seconds": 1,
     "train.lora_rank": 4,
@@ -49,8 +50,10 @@ _WATCHERS = """
 
 
 class World:
-    def __init__(self, home):
+    def __init__(self, home, clock=None):
         self.home = home
+        self.clock = clock
+        """Postgres' clock, if it can be made to jump."""
         self.postgres = EmbeddedPostgres(home)
         self.restarts = asyncio.Lock()
         """While it is held, no killed process is restarted."""
