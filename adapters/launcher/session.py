@@ -13,6 +13,7 @@ import re
 import signal
 import sys
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -161,14 +162,19 @@ class Session:
         return verdict
 
     async def _run_and_score(self, runner: EpisodeRunner, group_id: str, episode_id: str) -> Verdict:
+        gateways_before = _gateways(self.status)
         if not_started := await runner.run_agent():
             return not_started
         agent = runner.results[-1]
         outage = agent.code != 0 and not await self.client.is_healthy()
+        # A gateway that is killed notes no fault, and its successor may be healthy by the time that the agent gives up.
+        restarted = agent.code != 0 and not outage and _gateways(await self.refresh()) - gateways_before
         after_agent = await self.client.episode(group_id, episode_id)
         verdict = await runner.verify()
         if outage:
             return Verdict(error=f"the gateway could not serve calls when {agent}")
+        if restarted:
+            return Verdict(error=f"a gateway started anew during the episode, and {agent}")
         if not after_agent["num_calls"]:
             hint = " (is --scaffold right?)" if agent.code == 0 else ""
             return Verdict(error=f"no call reached the gateway{hint}; {agent}")
@@ -264,6 +270,11 @@ def run_session(
         while isinstance(first, BaseExceptionGroup):
             first = first.exceptions[0]
         raise first from first.__cause__
+
+
+def _gateways(status: Status) -> Counter[tuple[str, int]]:
+    """A restarted container has its old host and pid. It then counts twice, for as long as the dead one is listed."""
+    return Counter((one["host"], one["pid"]) for one in status["processes"] if one["role"] == "gateway")
 
 
 def _trained_model(patterns: list[str]) -> str:

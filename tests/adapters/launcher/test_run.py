@@ -174,6 +174,21 @@ def test_an_agent_that_fails_while_the_engine_is_down_is_not_given_a_zero(start_
     assert "the gateway could not serve calls" in episodes_of(gateway, tasks)[0]["error"]
 
 
+@pytest.mark.slow
+def test_an_agent_that_fails_after_its_gateway_was_killed_and_restarted_is_not_given_a_zero(start_gateway, tmp_path):
+    gateway, tasks = start_gateway(), write_tasks(tmp_path, ["a"])
+    agent = [*AGENT, 'touch "$OUT/called"; until test -e "$OUT/back"; do sleep 0.1; done; exit 1']
+    with start_run(gateway.settings, tasks, *SOLO, "--verify", "false", agent=agent, OUT=str(tmp_path)) as running:
+        try:
+            eventually((tmp_path / "called").exists)
+            gateway.kill()
+            gateway.start()
+        finally:
+            (tmp_path / "back").touch()
+        assert "every episode ended in an error" in running.communicate()[0]
+    assert "a gateway started anew" in episodes_of(gateway, tasks)[0]["error"]
+
+
 def test_ten_errors_in_a_row_stop_the_run(gateway, tmp_path):
     tasks = write_tasks(tmp_path, range(30))
     as_on_a_terminal = {"TTY_COMPATIBLE": "1", "TERM": "xterm"}
