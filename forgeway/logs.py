@@ -33,8 +33,25 @@ def log_about(**fields: object) -> None:
 
 
 def is_error_line(line: str) -> bool:
-    """Whether this line of a text log starts a record of the level ERROR."""
-    return line.split(" ")[3:4] == ["ERROR"]  # the date, the time and the process come first
+    """Whether this line of a log, in either format, starts a record of the level ERROR or above."""
+    if record := _json_record(line):
+        return record["level"] in ("error", "critical")
+    return line.split(" ")[3:4] in (["ERROR"], ["CRITICAL"])  # the date, the time and the process come first
+
+
+def last_words(line: str) -> str:
+    """What the last line of a log says. Of a JSON record, that is the last line of its traceback or message."""
+    record = _json_record(line)
+    return str(record.get("traceback") or record["message"]).rpartition("\n")[2] if record else line
+
+
+def _json_record(line: str) -> dict[str, object] | None:
+    """None for a line of text. Libraries print those even into a JSON log."""
+    try:
+        record = json.loads(line)
+    except ValueError:
+        return None
+    return record if isinstance(record, dict) and record.keys() >= {"level", "message"} else None
 
 
 def _choice(variable: str, allowed: tuple[str, ...]) -> str:

@@ -20,6 +20,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..errors import ForgewayError
+from ..logs import last_words
 
 _SUPERVISED = "_FORGEWAY_SUPERVISED"
 _STDIN = 0
@@ -91,7 +92,7 @@ class Child:
     def describe_crash(self) -> str:
         if self.process.returncode < 0:
             return f"the {self.command} was killed by {signal.Signals(-self.process.returncode).name}"
-        return f"the {self.command} stopped ({self._last_line[:300]})"
+        return f"the {self.command} stopped ({last_words(self._last_line)[:300]})"
 
     def reap(self, seconds: float) -> str:
         """Wait this long for the child to exit, then kill it. Returns the error that it reported, or ""."""
