@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 _MODEL_SETTING = "`model` (or --model)"
+_ADAPTER_CONFIG = "adapter_config.json"
 
 
 def load_decoder(source: str, dtype: Any, *, setting: str = _MODEL_SETTING) -> "PreTrainedModel":
@@ -44,6 +45,7 @@ def load_tokenizer(source: str) -> Any:
     """Load the model's tokenizer.json as it is, so that every process gets the same ids and the same fingerprint."""
     from transformers import PreTrainedTokenizerFast  # AutoTokenizer would import torch
 
+    _refuse_adapter(source, _MODEL_SETTING)
     # An interrupted download can leave any file missing, the chat template included.
     with suppress(Exception):
         tokenizer = PreTrainedTokenizerFast.from_pretrained(source, local_files_only=True)
@@ -79,6 +81,7 @@ def tokenizer_fingerprint(tokenizer: "Tokenizer") -> str:
 @contextmanager
 def loading(source: str, setting: str = _MODEL_SETTING) -> Iterator[None]:
     """Turn the errors of a download or of `from_pretrained` into one message that says how to name a model."""
+    _refuse_adapter(source, setting)
     try:
         yield
     except (OSError, ValueError) as error:
@@ -87,6 +90,23 @@ def loading(source: str, setting: str = _MODEL_SETTING) -> Iterator[None]:
             f"cannot load the model {source!r}: {reason}. Set {setting} to a Hugging Face name that this "
             "machine can download, or to a folder that holds the model; a gated model needs HF_TOKEN"
         ) from None
+
+
+def _refuse_adapter(source: str, setting: str) -> None:
+    """transformers would load it on top of its base, which neither the engines nor the trainer can work with."""
+    from huggingface_hub import try_to_load_from_cache
+
+    is_adapter = False
+    with suppress(OSError, ValueError):  # it is neither a folder nor a name on the Hub
+        is_adapter = Path(source, _ADAPTER_CONFIG).is_file() or isinstance(
+            try_to_load_from_cache(source, _ADAPTER_CONFIG), str
+        )
+    if is_adapter:
+        raise ForgewayError(
+            f"{source!r} is a LoRA adapter, and {setting} must be a whole model. Merge it into its base: in the "
+            "experiment that trained it, run `forgeway export weights --merge --to FOLDER`, or else use PEFT's "
+            "merge_and_unload. Then name that folder, in a new experiment"
+        )
 
 
 def _find_file(source: str, name: str) -> Any:
