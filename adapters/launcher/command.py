@@ -15,7 +15,7 @@ import typer
 
 from forgeway import ForgewayError
 from forgeway.commands.options import EXPERIMENT, HOME, MODEL, PORT, Flags, shared
-from forgeway.up.open_files import allow_open_files
+from forgeway.up.open_files import USUAL_LIMIT, allow_open_files
 
 from . import evaluation, options
 from .argv import is_isolated
@@ -35,7 +35,6 @@ T = TypeVar("T")
 _STACK_DEFAULTS = {"train.flush_seconds": 2}
 # An episode holds a socket to its reaper, and up to two to the gateway.
 _FILES_PER_EPISODE, _OTHER_FILES = 3, 32
-_USUAL_FILE_LIMIT = 1024
 _NO_ISOLATION = (
     "warning: the agent is not isolated: unless its command changes the user or starts a container, it can read the "
     "tasks' answers and the admin key. See Isolation in docs/guides/run.md"
@@ -173,7 +172,7 @@ def _launch(chosen: SessionOptions, flags: Flags, work: Callable[[Session], Awai
 def _concurrency_that_fits(wanted: int, display: Display) -> int:
     """Raises the limit on open files, for the stack and the agents too. If that is not enough, fewer episodes run."""
     needed = _OTHER_FILES + _FILES_PER_EPISODE * wanted
-    allowed = allow_open_files(needed + _USUAL_FILE_LIMIT)
+    allowed = allow_open_files(needed + USUAL_LIMIT)
     fitting = min(wanted, max(1, (allowed - _OTHER_FILES) // _FILES_PER_EPISODE))
     if fitting < wanted:
         display.say(

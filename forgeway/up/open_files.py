@@ -3,6 +3,9 @@
 import resource
 from contextlib import suppress
 
+USUAL_LIMIT = 1024
+"""What other programs, such as Postgres and agents, count on."""
+
 
 def allow_open_files(wanted: int) -> int:
     """Raises the limit of this process and its later children, as far as it may. Returns how many of `wanted` fit."""

@@ -26,6 +26,7 @@ from ..logs import is_error_line
 from ..pool import EmbeddedPostgres
 from ..settings import Settings, as_environment
 from .children import Child
+from .open_files import USUAL_LIMIT, allow_open_files
 from .ports import free_port, listen
 
 ENGINE_SECONDS = 10
@@ -147,6 +148,7 @@ def running(
     for package in packages:
         if find_spec(package) is None:
             raise ModuleNotFoundError(name=package)
+    allow_open_files(USUAL_LIMIT)
     listen(settings.gateway.host, settings.gateway.port, setting="gateway.port").close()
     settings = _with_engine_port(settings)
     make_home(settings.home)
