@@ -12,6 +12,8 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
 from torch.distributed.rendezvous import rendezvous
 
+from forgeway.up.gpus import uses_cuda
+
 T = TypeVar("T")
 
 _IDLE = timedelta(days=365)
@@ -51,7 +53,7 @@ class Ranks:
     @classmethod
     def join(cls) -> "Ranks":
         use_expandable_segments()
-        cuda = torch.cuda.is_available()
+        cuda = uses_cuda()
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if cuda else torch.device("cpu")
         if int(os.environ.get("WORLD_SIZE", 1)) == 1:
             return cls(device)
