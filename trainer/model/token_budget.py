@@ -40,6 +40,14 @@ class Part(NamedTuple):
     checkpointing: Checkpointing
 
 
+class Memory(NamedTuple):
+    """One rank's memory, in bytes."""
+
+    available: float
+    needed: float
+    """Before any token: the weights, their gradients, the optimizer and the buffers."""
+
+
 @dataclass(frozen=True)
 class Plan:
     parts: list[list[Part]]
@@ -65,16 +73,16 @@ class Budget:
     @classmethod
     def measure(cls, model: TrainedModel, ranks: Ranks, cap: int | None) -> "Budget":
         footprint = model.footprint
-        spare = min(ranks.compute.gather(_spare_bytes(model, ranks))) - footprint.fixed
-        if ranks.device.type == "cuda" and spare <= 0:
-            raise ForgewayError(
-                f"the model leaves no room for activations on {ranks.device}: training needs {-spare / 2**30:.1f} GiB "
-                "more; raise train.gpu_memory_fraction, free the device, or use more of them with torchrun"
-            )
+        on_gpu = ranks.device.type == "cuda"
+        memory = min(ranks.compute.gather(_memory(model, ranks)), key=lambda own: own.available - own.needed)
+        spare = (memory.available - memory.needed) * (GPU_HEADROOM if on_gpu else 1)
+        # A CPU's share is only cautious, so a user who sets the cap may go past it.
+        if spare <= 0 and (on_gpu or cap is None):
+            raise ForgewayError(_what_fits(model, ranks, memory))
         tokens = max(spare / _device_bytes(footprint, Checkpointing()), 256)
         # Rounded, so that a restart splits its forests, and so rounds its sums, in the same way.
         step = 2 ** (int(math.log2(tokens)) - 4)
-        host_bytes = _host_bytes(model, ranks) if ranks.device.type == "cuda" else 0
+        host_bytes = _host_bytes(model, ranks) if on_gpu else 0
         return cls(int(tokens // step * step), footprint, cap, host_bytes)
 
     def plan(self, scorer: Scorer, forest: Forest, ranks: int) -> Plan:
@@ -151,18 +159,40 @@ def _device_bytes(footprint: Footprint, checkpointing: Checkpointing) -> float:
     return max(checkpointed + kept + WORKING_LAYERS * working, 1)
 
 
-def _spare_bytes(model: TrainedModel, ranks: Ranks) -> float:
-    """What is left for activations, once the weights and the optimizer are in place."""
-    gradients = _trained_bytes(model, ranks)
+def _memory(model: TrainedModel, ranks: Ranks) -> Memory:
+    gradients, fixed = _trained_bytes(model, ranks), model.footprint.fixed
     if ranks.device.type != "cuda":
         # A CPU's kernel kills rather than refuses, and the engine may live here too.
         weights = sum(weight.numel() * weight.element_size() for weight in model.module.parameters()) / ranks.size
-        return _host_share() / 2 - weights - 6 * gradients
+        return Memory(available=_host_share() / 2, needed=weights + 6 * gradients + fixed)
     free, total = torch.cuda.mem_get_info(ranks.device)
     share = torch.cuda.get_per_process_memory_fraction(ranks.device.index) * total
-    available = min(free + torch.cuda.memory_reserved(ranks.device), share)
-    return GPU_HEADROOM * (
-        available - torch.cuda.memory_allocated(ranks.device) - gradients - _buffer_bytes(model, ranks)
+    return Memory(
+        available=min(free + torch.cuda.memory_reserved(ranks.device), share),
+        needed=torch.cuda.memory_allocated(ranks.device)
+        + gradients
+        + _buffer_bytes(model, ranks)
+        + fixed / GPU_HEADROOM,
+    )
+
+
+def _what_fits(model: TrainedModel, ranks: Ranks, memory: Memory) -> str:
+    """The error for a model that leaves no memory for tokens."""
+    parameters = sum(weight.numel() for weight in model.module.parameters()) * memory.available / memory.needed
+    fixes = ["use LoRA (train.lora_rank above 0)"] if model.trains_head else []
+    if ranks.device.type == "cuda":
+        free, total = torch.cuda.mem_get_info(ranks.device)
+        if memory.needed < free + torch.cuda.memory_reserved(ranks.device):
+            fixes.append(f"raise train.gpu_memory_fraction above {math.ceil(100 * memory.needed / total) / 100}")
+        elif memory.needed < total:
+            fixes.append("stop what else runs on that GPU")
+        fixes.append("use more GPUs with torchrun")
+    else:
+        fixes.append("set train.token_budget to go past half of the host's memory at your own risk")
+    return (
+        f"the model leaves no room for activations on {ranks.device}: it needs {memory.needed / 2**30:.3g} GiB before "
+        f"any token, and the trainer has {memory.available / 2**30:.3g} GiB. With these settings, a model of under "
+        f"about {parameters / 1e9:.2g} billion parameters fits. For this one, {', or '.join(fixes)}"
     )
 
 

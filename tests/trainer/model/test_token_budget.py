@@ -78,6 +78,7 @@ def card(monkeypatch):
 def budget_on(card, fraction):
     model = SimpleNamespace(footprint=BUDGET.footprint, parameters={}, scorer=SimpleNamespace(vocabulary=0))
     model.config, model.trains_head = SimpleNamespace(hidden_size=0), False
+    model.module = torch.nn.Linear(80_000, 100_000, device="meta")
     token_budget.limit_gpu_memory(card.device, fraction)
     return Budget.measure(model, Ranks(card.device), None)
 
@@ -88,5 +89,19 @@ def test_the_budget_is_what_is_free_within_the_trainers_share_of_the_card(card, 
 
 
 def test_a_share_that_leaves_no_room_is_an_error_that_names_the_setting(card):
-    with pytest.raises(ForgewayError, match=r"no room for activations.*raise train\.gpu_memory_fraction"):
+    with pytest.raises(ForgewayError, match=r"no room for activations.*raise train\.gpu_memory_fraction") as refusal:
         budget_on(card, 0.15)
+    assert "needs 16 GiB before any token, and the trainer has 12 GiB" in str(refusal.value)
+    assert "under about 6 billion parameters fits" in str(refusal.value)
+    assert "gpu_memory_fraction above 0.2," in str(refusal.value)
+    assert budget_on(card, 0.25).tokens > 256
+
+
+def test_a_model_too_large_for_the_host_is_an_error_unless_the_user_caps_the_tokens(monkeypatch):
+    monkeypatch.setattr(token_budget, "_host_share", lambda: 8 * GIB)
+    module = torch.nn.Linear(2**15, 2**16, bias=False, device="meta")
+    model = SimpleNamespace(footprint=BUDGET.footprint, parameters={}, module=module, trains_head=False)
+    ranks = Ranks(torch.device("cpu"))
+    with pytest.raises(ForgewayError, match=r"needs 8 GiB .* has 4 GiB.* 1\.1 billion .*train\.token_budget"):
+        Budget.measure(model, ranks, None)
+    assert Budget.measure(model, ranks, 100).cap == 100
