@@ -7,6 +7,8 @@ its workers (`--worker-extension-cls forgeway_vllm.Extension`). It must import n
 # mypy: disable-error-code="import-not-found"
 
 import copy
+import importlib
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,8 @@ import torch
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.model_loader.reload.inplace import reload_weights
 from vllm.platforms import current_platform
-from vllm.v1.sample import rejection_sampler
+
+_OLD_SAMPLER = "vllm.v1.sample.rejection_sampler"
 
 
 class Extension:
@@ -45,6 +48,7 @@ def _per_token(
 
 
 # The CPU's kernel for this writes into an integer copy of its output, so temperatures stay uninitialised: drafts are
-# then checked against a wrong distribution, which gives junk tokens and wrong logprobs.
-if current_platform.is_cpu():
-    rejection_sampler.expand_batch_to_tokens = _per_token
+# then checked against a wrong distribution, which gives junk tokens and wrong logprobs. vLLM 0.34 no longer has
+# that module.
+if current_platform.is_cpu() and find_spec(_OLD_SAMPLER):
+    vars(importlib.import_module(_OLD_SAMPLER))["expand_batch_to_tokens"] = _per_token
