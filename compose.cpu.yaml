@@ -10,7 +10,6 @@ services:
     entrypoint: !reset null
     command: [forgeway, engine, --host, 0.0.0.0, --port, "8000"]
     working_dir: !reset null
-    env_file: [{path: .env, required: false}]
     environment: !override
       FORGEWAY_CONFIG: /etc/forgeway.toml
       FORGEWAY_MODEL:
@@ -28,4 +27,5 @@ services:
 
   trainer:
     build: *cpu-build
+    environment: {CUDA_VISIBLE_DEVICES: "", ENGINE_GPUS: ""}
     deploy: !reset null

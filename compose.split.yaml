@@ -4,7 +4,7 @@
 #   docker compose -f compose.yaml -f compose.split.yaml up
 services:
   kv-pool:
-    image: vllm/vllm-openai:v0.32.0 # it ships Mooncake
+    image: vllm/vllm-openai:${VLLM_TAG:-v0.32.0} # it ships Mooncake
     user: "2000:0"
     init: true
     cap_drop: [ALL]

@@ -20,7 +20,7 @@ x-hardened: &hardened
 x-forgeway: &forgeway
   <<: *hardened
   build: {context: ., target: gateway}
-  env_file: [{path: .env, required: false}]
+  env_file: &variables [{path: .env, required: false}]
   environment: *settings
   volumes:
     - &home home:/data
@@ -50,8 +50,7 @@ services:
       - |
         generate() { test -s "$$1" || python -c 'import secrets; print(secrets.token_hex(24))' > "$$1"; }
         generate /database-key/password # Postgres runs as another user, and must read it
-        vllm=$$(forgeway engine --print-vllm-command)
-        printf 'exec env %s "$$@"\n' "$$vllm" > /launch/vllm.sh
+        forgeway engine --print-vllm-command > /launch/vllm-command
         umask 077
         generate /data/agent_key
         echo "*:*:*:forgeway:$$(cat /database-key/password)" > /data/pgpass
@@ -81,14 +80,17 @@ services:
   # vLLM's routes can replace the weights and need no key: never publish its port.
   engine:
     <<: *hardened
-    image: vllm/vllm-openai:v0.32.0
+    image: vllm/vllm-openai:${VLLM_TAG:-v0.32.0}
     user: "2000:0"
     restart: unless-stopped
-    entrypoint: [sh, /launch/vllm.sh]
+    entrypoint: [python3, /opt/forgeway/engine/vllm_extension/forgeway_flags.py, /launch/vllm-command]
     command: --host 0.0.0.0 --port 8000 ${VLLM_ARGS:---gpu-memory-utilization 0.4 --max-model-len auto}
     working_dir: /home/vllm
+    env_file: *variables
     environment:
       CUDA_VISIBLE_DEVICES: ${ENGINE_GPUS:-0}
+      FORGEWAY_ADMIN_KEY: "" # .env may hold these two, and an engine has no use for them
+      FORGEWAY_AGENT_KEY: ""
       HF_HOME: /models
       HF_TOKEN:
       VLLM_NO_USAGE_STATS: "1"
@@ -129,23 +131,39 @@ services:
 
   trainer:
     <<: *forgeway
-    build: {context: ., target: trainer}
-    restart: on-failure # it exits with 0 at train.max_steps
+    build:
+      context: .
+      target: trainer
+      args: {TORCH_BACKEND: "${TORCH_BACKEND:-cu130}"}
+    restart: unless-stopped # with --stay it does not exit at train.max_steps, and so is not started over and over
     command:
       - sh
       - -ec
       - |
-        ranks=$$(echo "$$CUDA_VISIBLE_DEVICES" | tr , ' ' | wc -w)
-        test "$$ranks" -gt 1 || exec forgeway trainer
-        exec torchrun --standalone --nproc-per-node "$$ranks" -m forgeway.trainer
+        # On a GPU that vLLM uses too, take only what vLLM leaves, unless the settings give another share.
+        shared=$$(echo "$$TRAINER_GPUS,$$ENGINE_GPUS" | tr -d ' ' | tr , '\n' | sort | uniq -d)
+        if test -n "$$shared" && ! grep -q '^[^#]*gpu_memory_fraction' "$$FORGEWAY_CONFIG"; then
+          export FORGEWAY_TRAIN__GPU_MEMORY_FRACTION="$${FORGEWAY_TRAIN__GPU_MEMORY_FRACTION:-0.55}"
+        fi
+        # vLLM must measure the free memory first, and after a reboot Docker ignores `depends_on`.
+        probe="import urllib.request as r; r.urlopen('http://engine:8000/health', timeout=9)"
+        while test -n "$$shared" && ! python3 -c "$$probe" 2>/dev/null; do
+          echo "waiting for vLLM, which shares GPU $$shared"
+          sleep 5
+        done
+        ranks=$$(echo "$$TRAINER_GPUS" | tr , ' ' | wc -w)
+        test "$$ranks" -gt 1 || exec forgeway trainer --stay
+        exec torchrun --standalone --nproc-per-node "$$ranks" -m forgeway.trainer --stay
     environment:
       <<: *settings
       CUDA_VISIBLE_DEVICES: ${TRAINER_GPUS:-0}
+      ENGINE_GPUS: ${ENGINE_GPUS:-0}
+      TRAINER_GPUS: ${TRAINER_GPUS:-0}
     shm_size: 16gb
     deploy: *gpus
     depends_on:
       postgres: {condition: service_healthy}
-      engine: {condition: service_healthy} # on a shared GPU, vLLM must measure the free memory first
+      engine: {condition: service_healthy}
 
 volumes:
   database:

@@ -16,6 +16,9 @@ from forgeway.up.imports import long_lived_imports
 def trainer(
     flags: options.Flags,
     max_steps: Annotated[int | None, typer.Option(help="The step at which to exit.")] = None,
+    stay: Annotated[
+        bool, typer.Option("--stay", help="Idle after the last step, for a supervisor that restarts whatever exits.")
+    ] = False,
 ) -> None:
     """Train on the recorded episodes, and commit a new version after each step.
 
@@ -30,7 +33,7 @@ def trainer(
         from .loop import train
         from .main import run_process
 
-    run_process(settings, train, status_if_stopped=0)
+    run_process(settings, train, status_if_stopped=0, stay=stay)
 
 
 @options.shared(options.MODEL, *options.POOL)

@@ -27,9 +27,16 @@ log = logging.getLogger(__name__)
 
 Job = Callable[[Pool, TrainerLock, AllRanks, Progress], Awaitable[None]]
 
+_WAIT_FOR_SIGNAL = """
+import signal
+stops = {signal.SIGINT, signal.SIGTERM}
+signal.pthread_sigmask(signal.SIG_BLOCK, stops)
+signal.sigwait(stops)
+"""
 
-def run_process(settings: Settings, job: Job, *, status_if_stopped: int) -> NoReturn:
-    """Run the job, which is `loop.train` or `sft.fine_tune`, and exit."""
+
+def run_process(settings: Settings, job: Job, *, status_if_stopped: int, stay: bool = False) -> NoReturn:
+    """Run the job, which is `loop.train` or `sft.fine_tune`, and exit. With `stay`, idle once it is done."""
     start_logging("trainer")
     disable_progress_bar()
     status = 1
@@ -37,6 +44,8 @@ def run_process(settings: Settings, job: Job, *, status_if_stopped: int) -> NoRe
         # Not `asyncio.run`, which would wait for its threads.
         asyncio.new_event_loop().run_until_complete(_until_signalled(settings, job, Ranks.join()))
         status = 0
+        if stay:
+            _idle()
     except asyncio.CancelledError:
         log.info("stopped")
         status = status_if_stopped
@@ -47,6 +56,13 @@ def run_process(settings: Settings, job: Job, *, status_if_stopped: int) -> NoRe
     sys.stdout.flush()
     # Do not wait for threads: one may be in a forward pass that takes minutes and cannot be interrupted.
     os._exit(status)
+
+
+def _idle() -> NoReturn:
+    """Become a small process that only waits to be stopped. That gives back all memory, the GPU's too."""
+    log.info("idle until stopped; to go on, raise train.max_steps and restart the trainer")
+    sys.stdout.flush()
+    os.execv(sys.executable, [sys.executable, "-I", "-S", "-c", _WAIT_FOR_SIGNAL])
 
 
 async def lead(settings: Settings, job: Job, all_ranks: AllRanks) -> None:

@@ -30,7 +30,10 @@ def start(folder, *overrides, **variables):
         "VLLM_ARGS": shlex.join(CPU_ARGUMENTS),
         "PREFILL_ARGS": shlex.join(CPU_ARGUMENTS),
     }
-    return running_locally(resolve(folder, *overrides, variables=variables), folder / "containers")
+    project = resolve(folder, *overrides, variables=variables)
+    if "compose.cpu.yaml" not in overrides:  # there is no GPU here, and a trainer that is given one would exit
+        project["services"]["trainer"]["environment"]["CUDA_VISIBLE_DEVICES"] = ""
+    return running_locally(project, folder / "containers")
 
 
 def ask(base_url, api_key):
@@ -50,13 +53,15 @@ def train_one_step(local):
         for reward, episode in enumerate(forge.open_group("count").episodes):
             assert ask(episode.base_url, episode.api_key) == "0"
             episode.finish(reward=reward)
-    assert local.processes["trainer"].process.wait(300) == 0, local.logs()
+    trainer = local.processes["trainer"]
+    eventually(lambda: "idle until stopped" in trainer.log.read_text() or trainer.process.poll() is not None, 300)
     eventually(
         lambda: httpx.get(f"{url}/api/status", headers={"authorization": f"Bearer {admin_key}"}).json()["version"]
     )
     assert ask(f"{url}/v1", agent_key) == "1"
     status = json.loads(local.exec("gateway", "forgeway", "status", "--json").stdout)
     assert (status["step"], status["version"]) == (1, 1)
+    assert trainer.process.poll() is None, local.logs()
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@ import asyncio
 import signal
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from peft import PeftModel
@@ -87,3 +88,16 @@ async def test_a_missing_model_is_named_before_anything_is_started(tiny_settings
     with pytest.raises(ForgewayError, match=r"cannot load the model .* Set `model`"):
         await run_trainer(tiny_settings.model_copy(update={"model": str(tmp_path)}))
     assert not tiny_settings.home.exists()
+
+
+@pytest.mark.slow
+async def test_with_stay_a_trainer_past_its_last_step_idles_until_it_is_stopped(new_pool):
+    pool = await new_pool(max_steps=0)
+    with trainer_process(pool.settings, "-m", "forgeway.trainer", "--stay") as process:
+        while process.poll() is None and "-c" not in psutil.Process(process.pid).cmdline():
+            await asyncio.sleep(0.1)
+        assert await rows(pool, "SELECT count(*) FROM _processes") == [(0,)]
+        await asyncio.sleep(0.5)
+        assert process.poll() is None, process.output()
+        process.terminate()
+        assert await exit_status(process) == 0
