@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from forgeway.hub import load_decoder
-from forgeway.up.gpus import uses_cuda
+from forgeway.up.gpus import check_no_gpu_is_named
 
 from .lora import make_adaptable
 
@@ -17,7 +17,9 @@ _PACK_BELOW_BYTES = 2 << 30
 
 def load_model(source: str) -> PreTrainedModel:
     """On a GPU in the checkpoint's own type; on a CPU in fp32, which is exact and there also the fastest."""
-    cuda = uses_cuda()
+    cuda = torch.cuda.is_available()
+    if not cuda:
+        check_no_gpu_is_named(torch.version.cuda)
     model = load_decoder(source, "auto" if cuda else torch.float32)
     model.requires_grad_(False)
     if cuda:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
 from torch.distributed.rendezvous import rendezvous
 
-from forgeway.up.gpus import uses_cuda
+from forgeway.up.gpus import check_no_gpu_is_named
 
 T = TypeVar("T")
 
@@ -53,7 +53,9 @@ class Ranks:
     @classmethod
     def join(cls) -> "Ranks":
         use_expandable_segments()
-        cuda = uses_cuda()
+        cuda = torch.cuda.is_available()
+        if not cuda:
+            check_no_gpu_is_named(torch.version.cuda)
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if cuda else torch.device("cpu")
         if int(os.environ.get("WORLD_SIZE", 1)) == 1:
             return cls(device)

@@ -1,28 +1,25 @@
-"""Whether a process computes on a GPU. Private.
+"""Noticing a GPU that was asked for and cannot be used. Private.
 
 Invariant: a process that was given a GPU never falls back to the CPU, where it would seem to work, but far too slowly.
 """
 
 import os
 
-import torch
-
 from ..errors import ForgewayError
 
 _NO_GPU = ("", "-1", "NoDevFiles")  # Slurm sets the last one in a job without GPUs
 
 
-def uses_cuda() -> bool:
-    if torch.cuda.is_available():
-        return True
+def check_no_gpu_is_named(cuda_build: str | None) -> None:
+    """For a process in which torch finds no GPU. `cuda_build` is `torch.version.cuda`."""
     named = os.environ.get("CUDA_VISIBLE_DEVICES", "").strip()
     if named in _NO_GPU:
-        return False
-    if torch.version.cuda is None:
-        cause = f"torch {torch.__version__} was built without CUDA; install a CUDA build"
+        return
+    if cuda_build is None:
+        cause = "this torch was built without CUDA; install a CUDA build"
     else:
         cause = (
-            f"torch's CUDA {torch.version.cuda} cannot use it. Check that `nvidia-smi` lists that GPU. If it reports an "
+            f"torch's CUDA {cuda_build} cannot use it. Check that `nvidia-smi` lists that GPU. If it reports an "
             "older CUDA, update the driver or install torch for that CUDA (with Compose, set TORCH_BACKEND)"
         )
     raise ForgewayError(

@@ -14,7 +14,6 @@ from forgeway.hub import load_decoder, load_tokenizer
 from forgeway.settings import Settings
 from forgeway.trainer.ranks import Ranks
 from forgeway.up.children import Child
-from forgeway.up.gpus import uses_cuda
 from forgeway.up.ports import free_port
 from forgeway.up.stack import Stack
 from tests.support.stack import run_command
@@ -34,7 +33,7 @@ def test_a_gpu_that_is_named_and_missing_is_an_error(monkeypatch, start, build, 
 def test_without_a_named_gpu_the_cpu_is_used(monkeypatch, named):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", named)
-    assert not uses_cuda()
+    assert Ranks.join().device.type == "cpu"
 
 
 def test_up_on_an_adapter_names_the_merged_export_and_starts_nothing(tmp_path):
