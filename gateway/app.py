@@ -7,12 +7,13 @@ from contextlib import asynccontextmanager
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from forgeway import __version__, jsontext
 from forgeway.home import admin_key, viewer_key
 from forgeway.pool import Conflict, NotFound, Pool, Unavailable
 
-from .api.agents import AgentRoutes, protocol_of
+from .api.agents import AgentRoutes, agent_path_params, protocol_of
 from .api.auth import AuthMiddleware
 from .api.control import control_routes
 from .api.keys import Keys
@@ -29,6 +30,17 @@ from .text import Codec
 _ROUTES = "agents POST to chat/completions, responses or messages, under /v1 or /e/{episode}/v1"
 
 
+class _App(FastAPI):
+    """Agents' calls skip the router and FastAPI's middleware, which they do not need and each chunk would pass through."""
+
+    agents: ASGIApp
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if (params := agent_path_params(scope.get("path", ""))) is None:
+            return await super().__call__(scope, receive, send)
+        return await self.agents({**scope, "path_params": params}, receive, send)
+
+
 @asynccontextmanager
 async def running_app(pool: Pool, codec: Codec, keys: Keys, grader: Grader) -> AsyncIterator[FastAPI]:
     await pool.rescoring.record_rules()
@@ -38,10 +50,11 @@ async def running_app(pool: Pool, codec: Codec, keys: Keys, grader: Grader) -> A
     server = CallServer(pool, codec, fleet, grader, from_0_1=from_0_1)
     background = BackgroundTasks(pool, fleet, server)
 
-    app = FastAPI(title="Forgeway", version=__version__, openapi_url="/api/openapi.json", docs_url=None, redoc_url=None)
+    app = _App(title="Forgeway", version=__version__, openapi_url="/api/openapi.json", docs_url=None, redoc_url=None)
     app.state.stopping = lambda: False
-    app.router.routes += AgentRoutes(pool, keys, server).routes()
-    viewer = viewer_key(admin_key(pool.settings))
+    viewer, agents = viewer_key(admin_key(pool.settings)), AgentRoutes(pool, keys, server)
+    app.agents = AuthMiddleware(agents, keys, viewer)
+    app.router.routes += agents.routes()  # to be listed, and for the redirect of a trailing slash
     # An episode must not be scored while the note that its call failed is still on its way to Postgres.
     after_faults = [Depends(server.faults.all_written)]
     app.include_router(control_routes(pool, keys, fleet, server.clear_caches), dependencies=after_faults)

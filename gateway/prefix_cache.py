@@ -5,7 +5,7 @@ hint where to look, so a collision costs time and never gives a wrong result.
 """
 
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Generic, NamedTuple, TypeVar
 
 from cachetools import LRUCache
@@ -13,10 +13,8 @@ from cachetools import LRUCache
 Item = TypeVar("Item")
 Value = TypeVar("Value")
 
-SHORTEST_PREFIX = 32
-"""A shorter history is about as quick to go through again."""
-_KEY_ITEMS = slice(SHORTEST_PREFIX - 4, SHORTEST_PREFIX)
-"""Conversations often open alike, so these tell them apart better than their first items do."""
+_KEY_ITEMS = (slice(28, 32), slice(2, 4))
+"""A prefix is filed under the first of these that it has: conversations often open alike, and differ later."""
 _CACHE_BYTES = 128 << 20
 
 
@@ -35,21 +33,24 @@ class PrefixCache(Generic[Item, Value]):
         self._lock = threading.Lock()
 
     def get(self, scope: Hashable, items: list[Item]) -> Value | None:
-        if len(items) < SHORTEST_PREFIX:
-            return None
-        with self._lock:
-            entry = self._entries.get(self._key(scope, items))
-        return entry.value if entry and entry.prefix == items[: len(entry.prefix)] else None
+        for key in self._keys(scope, items):
+            with self._lock:
+                entry = self._entries.get(key)
+            if entry and entry.prefix == items[: len(entry.prefix)]:
+                return entry.value
+        return None
 
     def put(self, scope: Hashable, prefix: list[Item], value: Value, *, size: int) -> None:
         """`size` is an estimate of the bytes that the prefix and the value keep alive."""
-        if len(prefix) >= SHORTEST_PREFIX and size <= _CACHE_BYTES:
+        if (key := next(self._keys(scope, prefix), None)) and size <= _CACHE_BYTES:
             with self._lock:
-                self._entries[self._key(scope, prefix)] = _Entry(prefix, value, size)
+                self._entries[key] = _Entry(prefix, value, size)
 
     def clear(self) -> None:
         with self._lock:
             self._entries.clear()
 
-    def _key(self, scope: Hashable, items: list[Item]) -> Hashable:
-        return scope, hash(tuple(map(self._hashable, items[_KEY_ITEMS])))
+    def _keys(self, scope: Hashable, items: list[Item]) -> Iterator[Hashable]:
+        for part in _KEY_ITEMS:
+            if len(items) >= part.stop:
+                yield scope, hash(tuple(map(self._hashable, items[part])))

@@ -28,12 +28,20 @@ _EPISODE_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
 _BASES = ("/e/{episode}/v1", "/v1", "/e/{episode}", "", "/e/{episode}/v1/v1")
 """Anthropic's clients add `/v1` themselves, so an episode's unchanged base_url leads them to the last of these."""
 _BY_PATH = {protocol.path: protocol for protocol in PROTOCOLS}
+_PATHS = (*_BY_PATH, "messages/count_tokens", "models")
+_ANY_ROUTE = re.compile(f"(?:/e/(?P<episode>[^/]+)(?:/v1){{0,2}}|/v1)?/(?:{'|'.join(_PATHS)})")
 
 
 def protocol_of(path: str, headers: Mapping[str, str]) -> WireProtocol:
     """The protocol in whose shape an error on this path is given."""
     anthropic = path.endswith(("/messages", "/count_tokens")) or "anthropic-version" in headers
     return _BY_PATH["messages" if anthropic else "chat/completions"]
+
+
+def agent_path_params(path: str) -> dict[str, str | None] | None:
+    """None unless the path is one of the agents' routes."""
+    route = _ANY_ROUTE.fullmatch(path)
+    return route and route.groupdict()
 
 
 def read_headers(scope: Scope) -> dict[str, str]:
@@ -63,8 +71,7 @@ class AgentRoutes:
         self._requests = 0
 
     def routes(self) -> list[Route]:
-        paths = (*_BY_PATH, "messages/count_tokens", "models")
-        return [Route(f"{base}/{path}", self, include_in_schema=False) for path in paths for base in _BASES]
+        return [Route(f"{base}/{path}", self, include_in_schema=False) for path in _PATHS for base in _BASES]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path, headers = scope["path"], read_headers(scope)

@@ -17,10 +17,12 @@ from forgeway import jsontext
 
 from .. import limits
 from ..conversation import Refusal
-from ..prefix_cache import SHORTEST_PREFIX, PrefixCache
+from ..prefix_cache import PrefixCache
 from . import Exchange, WireProtocol
 from .reading import NOTHING_EARLIER, Earlier, Images
 
+_FEWEST_ITEMS = 24
+"""A shorter history is about as quick to read again."""
 _UNSETTLED_ITEMS = 6
 """The last items are not remembered: clients move marks such as `cache_control` from one call's to the next's."""
 _ITEMS_AT_ONCE = 512
@@ -43,7 +45,7 @@ class BodyReader:
         with suppress(Refusal, msgspec.DecodeError, ValueError, RecursionError):
             fields = _SCANNER.decode(raw)
             items = fields.get(protocol.history_field)
-            if isinstance(items, list) and SHORTEST_PREFIX + _UNSETTLED_ITEMS <= len(items) <= limits.MESSAGES:
+            if isinstance(items, list) and _FEWEST_ITEMS <= len(items) <= limits.MESSAGES:
                 earlier = self._read_settled(protocol, items[:-_UNSETTLED_ITEMS], (protocol.name, scope), len(raw))
                 rest = fields | {protocol.history_field: items[earlier.items :]}
                 return protocol.read(_parse(msgspec.json.encode(rest)), self._images, earlier)
