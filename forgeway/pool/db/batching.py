@@ -15,6 +15,8 @@ Rows = list[tuple[Any, ...]]
 _MAX_BATCH = 256
 _SLOW_BATCH_SECONDS = 0.1
 """A batch that takes longer, perhaps on a row's lock, does not hold up the next."""
+_GATHER_SECONDS = 0.02
+"""A busy gateway waits this long between batches. A batch costs both sides far more than one more request in it."""
 
 
 class _Request(NamedTuple):
@@ -45,6 +47,8 @@ class StatementBatcher:
             self._batches.add(sending)
             sending.add_done_callback(self._batches.discard)
             await asyncio.wait([sending], timeout=_SLOW_BATCH_SECONDS)
+            if 1 < len(batch) + len(self._waiting) < _MAX_BATCH:
+                await asyncio.sleep(_GATHER_SECONDS)
 
     async def _send(self, batch: list[_Request]) -> None:
         answers: list[Rows] = [[] for _ in batch]
