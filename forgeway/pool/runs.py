@@ -11,7 +11,7 @@ import hashlib
 from dataclasses import asdict, dataclass
 
 from .. import jsontext
-from .db import Part, Record, Transaction, transactional
+from .db import Part, Record, Transaction, retried, transactional
 from .episodes import EPISODE_ID
 from .processes import SILENT_SECONDS
 from .window.groups import drop_group
@@ -56,9 +56,20 @@ class Runs(Part):
     async def unlock(self, tx: Transaction, name: str, holder: str) -> None:
         await tx.run("DELETE FROM _run_locks WHERE name = :name AND holder = :holder", name=name, holder=holder)
 
-    @transactional
-    async def drop_if_foreign(self, tx: Transaction, any_id: str, scorer: str | None) -> bool:
+    @retried
+    async def drop_if_foreign(self, any_id: str, scorer: str | None) -> bool:
         """Call this before a reward is stored. If the open episode has another scorer, its whole group is dropped."""
+        # Nearly no reward is foreign, and one statement shows that for less than a transaction costs.
+        has_other_scorer = await self._database.fetch(
+            f"""SELECT 1 FROM _episodes e JOIN _groups g ON g.id = e.group_id
+                WHERE e.id = {EPISODE_ID.replace(":id", "$1")} AND g.scorer <> $2""",
+            jsontext.storable(any_id),
+            scorer_digest(scorer or ""),
+        )
+        return bool(has_other_scorer) and await self._drop_foreign(any_id, scorer)
+
+    @transactional
+    async def _drop_foreign(self, tx: Transaction, any_id: str, scorer: str | None) -> bool:
         group_id = await tx.value(
             f"""SELECT g.id FROM _episodes e JOIN _groups g ON g.id = e.group_id
                 WHERE e.id = {EPISODE_ID} AND e.state = 'open' AND g.scorer <> :scorer FOR NO KEY UPDATE OF g""",
