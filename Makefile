@@ -44,7 +44,8 @@ bench: $(READY)
 	test -x .venv-peers/bin/agl-server || { $(BIN)/uv venv --clear --python '>=3.12' .venv-peers && \
 		$(BIN)/uv pip install --python .venv-peers agentlightning==1.0.2 rllm-model-gateway==0.1.0 uvloop httptools; }
 	$(BIN)/python -m benchmarks.replay "$(TAU_BENCH)" --peers .venv-peers
-	$(BIN)/python -m benchmarks.streams
+	$(BIN)/python -m benchmarks.streams --peers .venv-peers
+	$(BIN)/python -m benchmarks.histories
 	$(BIN)/python -m benchmarks.text
 	$(BIN)/python -m benchmarks.routing "$(TAU_BENCH)"
 	$(BIN)/python -m benchmarks.builtin_engine

@@ -39,5 +39,6 @@ def served(engine: ScriptedEngine, **overrides: Any) -> Iterator[Served]:
     """Postgres has its default settings: every call waits for the disk."""
     with tempfile.TemporaryDirectory() as folder, EmbeddedPostgres(Path(folder)) as postgres:
         own = {"home": folder, "database_url": postgres.url, "engine.urls": [engine.url], "window.capacity": 10_000}
-        with Gateway(make_settings(own | overrides), engine).start() as gateway:
+        # With a variable of Python's own, it starts as a user's does. A fork would pay for copying its parent's pages.
+        with Gateway(make_settings(own | overrides), engine, PYTHONHASHSEED="random").start() as gateway:
             yield Served(gateway, int((Path(folder) / "postgres/data/postmaster.pid").read_text().split()[0]))

@@ -89,9 +89,9 @@ async def _previous_response(
     """The episode and the messages of the call that `previous_response_id` names, without its instructions."""
     if previous := histories.continued(call_id) or await _stored_response(pool, call_id):
         episode, _ = await pool.calls.begin(previous.episode_id, None)
-        if episode and (
-            previous.episode_id == caller.episode_id if caller.episode_id else episode.owner == caller.owner
-        ):
+        same_owner = episode is not None and episode.owner == caller.owner
+        same_episode = episode is not None and previous.episode_id == caller.episode_id
+        if same_episode or (not caller.episode_id and same_owner):
             return previous.episode_id, previous.messages
     why = f"there is no response {call_id!r} under this base URL and key; send the whole history instead"
     raise Refusal(404, "previous_response_not_found", why, param="previous_response_id")
@@ -169,9 +169,8 @@ async def _matching_open_replies(pool: Pool, history: History, at: int, caller: 
     message = history.request.messages[at]
     key, named = history.conversation_key(caller.owner, at), echo.call_named_by(message)
     heavy = history.is_large_at(at)
-    found = await pool.open_replies.find(
-        key, await offload.run(partial(echo.message_digest, message), heavy=heavy), named
-    )
+    digest = await offload.run(partial(echo.message_digest, message), heavy=heavy)
+    found = await pool.open_replies.find(key, digest, named)
     replies = {reply.call.id: reply for reply in found if named in (None, reply.call.id)}
     candidates = [reply.call for reply in replies.values()]
     echoes = await offload.run(partial(echo.find_echoes, message, candidates, tools=history.request.tools), heavy=heavy)
