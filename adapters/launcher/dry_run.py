@@ -1,6 +1,7 @@
 """`forgeway run --dry-run`: runs one episode and shows its variables, processes and transcript.
 
-Invariant: the episode is opened in the evaluation split, so it is never trained on.
+Invariant: the episode is opened in the evaluation split, so it is never trained on. Its metadata says `dry_run`, so
+it never counts as an evaluation.
 """
 
 import json
@@ -19,7 +20,8 @@ async def dry_run_task(session: Session, task: Task) -> None:
             session.display.say(f"{title}\n{textwrap.indent(text.rstrip(), '    ')}")
 
     section(f"task {task.id}, domain {task.domain} ({task.where})", json.dumps(task.row, ensure_ascii=False, indent=2))
-    group = await session.open_group(task, {"split": "eval", "size": 1}, idempotency_key=None)
+    body = {"split": "eval", "size": 1, "metadata": {"dry_run": True}}
+    group = await session.open_group(task, body, idempotency_key=None)
     (episode,) = group["episodes"]
     runner = session.runner(task, episode)
     verdict = await session.run_episode(runner, group["id"], episode["id"])

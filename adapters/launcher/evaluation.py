@@ -53,6 +53,8 @@ async def score(session: Session, tasks: Sequence[Task], versions: Sequence[int]
     """The versions alternate task by task, so that a drift in the environment affects them all alike."""
     started: dict[int, list[tuple[Task, list[asyncio.Task[Verdict]]]]] = {version: [] for version in versions}
     session.display.groups_planned += len(tasks) * len(started)
+    # Groups open one by one, so only this tells a reader of the pool that the first few are not the whole score.
+    metadata = {"planned_tasks": len({(task.domain, task.id) for task in tasks})}
 
     async def count(episodes: Sequence[asyncio.Task[Verdict]]) -> None:
         await asyncio.wait(episodes)
@@ -61,7 +63,7 @@ async def score(session: Session, tasks: Sequence[Task], versions: Sequence[int]
     async with asyncio.TaskGroup() as running:
         for task in tasks:
             for version in started:
-                body = {"split": "eval", "version": version, "size": samples}
+                body = {"split": "eval", "version": version, "size": samples, "metadata": metadata}
                 _, episodes = await session.start_group(running, task, body)
                 started[version].append((task, episodes))
                 running.create_task(count(episodes))
