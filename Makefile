@@ -56,6 +56,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.big_pool
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.dashboard
+	$(BIN)/python -m benchmarks.dashboard_episodes
 
 experiments: $(READY)
 	$(BIN)/python examples/experiments/domains.py $(ARGS)

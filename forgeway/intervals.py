@@ -47,6 +47,10 @@ class Comparison:
         # One standard error, not two: undoing a good change costs less than keeping a bad one.
         return self.after < self.before - self.standard_error and not math.isclose(self.after, self.before)
 
+    @property
+    def is_better(self) -> bool:
+        return self.after > self.before + self.standard_error and not math.isclose(self.after, self.before)
+
 
 def estimate(values: Sequence[float]) -> Estimate:
     if len(values) < 2:

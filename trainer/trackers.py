@@ -72,7 +72,7 @@ class Trackers:
             return
         with suppress(Unavailable):
             for one in await self._pool.dashboard.evaluations():
-                if not one["running"] and self._evaluated.get(one["version"]) != one["episodes"]:
+                if one["finished"] and self._evaluated.get(one["version"]) != one["episodes"]:
                     self._evaluated[one["version"]] = one["episodes"]
                     scalars = {"reward_mean": one["reward"], "reward_by_domain": one["reward_by_domain"]}
                     await self._write(one["step"], _flatten("eval", scalars))

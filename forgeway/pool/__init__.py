@@ -32,8 +32,8 @@ from .faults import Fault, Faults
 from .fleet import Fleet, FleetSession, FleetState
 from .open_replies import RESERVATION_SECONDS, OpenReplies, OpenReply
 from .processes import Processes
-from .reports.dashboard import Dashboard, Search
-from .reports.diagnosis import COPIED_EPISODES, Diagnosis, Evidence
+from .reports.dashboard import CallTexts, Dashboard, Search
+from .reports.diagnosis import COPIED_EPISODES, Diagnosis, Evidence, HeldOut
 from .reports.exclusions import TWO_MODELS_ADVICE, Exclusions, to_mend
 from .reports.records import Records, Selection
 from .reports.status import Status
@@ -63,6 +63,7 @@ __all__ = [  # noqa: RUF022
     "Batch", "Candidate", "ImportedEpisode", "TrainerLock", "Weights",
     # Reports and administration
     "COPIED_EPISODES", "Erased", "Evidence", "Pruned", "Record", "Search", "Selection", "TWO_MODELS_ADVICE", "to_mend",
+    "CallTexts", "HeldOut",
 ]  # fmt: skip
 
 

@@ -14,7 +14,7 @@ from ..intervals import Comparison, compare
 from ..settings import TrainSettings, tunable
 from ..settings.tunable import Proposal
 from .db import Part, Transaction, transactional
-from .reports.dashboard import EVALUATED_VERSIONS
+from .reports.evaluations import evaluated_versions, first_finished, scores
 
 log = logging.getLogger(__name__)
 
@@ -130,31 +130,11 @@ async def _before_and_after(tx: Transaction, first_step: int) -> tuple[int, int,
     new = await _latest_evaluated(tx, first_step, _LAST_POSSIBLE_STEP)
     if old is None or new is None:
         return None
-    found = compare(await _scores(tx, old), await _scores(tx, new), min_overlap=0.8)
+    found = compare(await scores(tx, old), await scores(tx, new), min_overlap=0.8)
     return (old, new, found) if found else None
 
 
 async def _latest_evaluated(tx: Transaction, from_step: int, to_step: int) -> int | None:
     """The newest version in this range of steps whose evaluation has finished with at least one score."""
-    version: int | None = await tx.value(
-        f"""SELECT version FROM ({EVALUATED_VERSIONS}) evaluated JOIN _versions v USING (version)
-            WHERE step BETWEEN :first AND :last
-              AND version NOT IN (SELECT version FROM _groups WHERE state = 'open' AND split = 'eval')
-              AND EXISTS (
-                  SELECT FROM _groups g JOIN _episodes e ON e.group_id = g.id
-                  WHERE g.split = 'eval' AND g.version = v.version AND e.state = 'scored'
-              )
-            ORDER BY version DESC LIMIT 1""",
-        first=from_step,
-        last=to_step,
-    )
-    return version
-
-
-async def _scores(tx: Transaction, version: int) -> dict[tuple[str, str], float]:
-    rows = await tx.all(
-        """SELECT g.domain, g.task, avg(e.reward) AS reward FROM _groups g JOIN _episodes e ON e.group_id = g.id
-           WHERE g.split = 'eval' AND g.version = :version AND e.state = 'scored' GROUP BY 1, 2""",
-        version=version,
-    )
-    return {(row.domain, row.task): row.reward for row in rows}
+    in_range = [version for version, step in (await evaluated_versions(tx)).items() if from_step <= step <= to_step]
+    return await first_finished(tx, in_range[::-1])

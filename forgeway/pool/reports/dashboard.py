@@ -1,13 +1,17 @@
-"""The dashboard's queries. Each reads a bounded number of rows, however large the pool is."""
+"""The dashboard's queries. None reads more groups, episodes or calls as the pool grows."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from ... import jsontext
 from ..db import Part, Record, Transaction, transactional
+from ..episodes import EPISODE_ID
 from ..errors import NotFound
 from ..experiment import experiment_name
+from .evaluations import IS_EVALUATION, evaluated_versions, summarize
 from .records import find_episode, find_group, read_calls
+from .step_settings import SettingValue, settings_history
 
 MAX_STEPS = 300
 MAX_EVALUATIONS = 40
@@ -34,9 +38,18 @@ class Search:
     """The id of the previous page's last episode."""
 
 
+class CallTexts(NamedTuple):
+    """A call's JSON, unparsed: it may be megabytes, so the caller chooses the thread that parses it."""
+
+    new_messages: str
+    reply: str
+    tools: str | None
+
+
 class EpisodePage(NamedTuple):
     episode: Record
     calls: list[Record]
+    """Without their messages, which `Dashboard.texts` reads."""
     group: Record | None
     config: Record
     """The settings of the step that trained on the episode; empty if none has."""
@@ -48,21 +61,11 @@ _FILTERS = {
     "domain": "hashtext(e.domain) = hashtext(:domain) AND e.domain = :domain",
     "task": "hashtext(e.task) = hashtext(:task) AND e.task = :task",
     "step": "e.group_id = ANY(ARRAY(SELECT id FROM _groups WHERE counted_step = :step))",
-    "version": "e.group_id = ANY(ARRAY(SELECT id FROM _groups WHERE split = 'eval' AND version = :version))",
+    "version": f"e.group_id = ANY(ARRAY(SELECT id FROM _groups WHERE {IS_EVALUATION} AND version = :version))",
     "state": "e.state = :state",
     "split": "e.split = :split",
 }
 _FORKED = "EXISTS (SELECT FROM _calls c WHERE c.episode_id = e.id AND c.fork_reason IS NOT NULL)"
-# One index lookup for each version that has been evaluated, however many groups each has.
-EVALUATED_VERSIONS = """
-    WITH RECURSIVE evaluated AS (
-        SELECT min(version) AS version FROM _groups WHERE split = 'eval'
-        UNION ALL
-        SELECT (SELECT min(version) FROM _groups WHERE split = 'eval' AND version > evaluated.version)
-        FROM evaluated WHERE version IS NOT NULL
-    )
-    SELECT version FROM evaluated WHERE version IS NOT NULL
-"""
 
 
 class Dashboard(Part):
@@ -86,7 +89,8 @@ class Dashboard(Part):
             f"""SELECT id, group_id, left(task, 200) AS task, domain, split, state, num_calls, left(error, 200) AS error,
                        CASE WHEN state = 'scored' THEN reward END AS reward, started_at, finished_at,
                        (SELECT count(*) FROM _calls c WHERE c.episode_id = e.id AND c.fork_reason IS NOT NULL) AS forks,
-                       (SELECT counted_step FROM _groups WHERE id = e.group_id) AS step
+                       (SELECT counted_step FROM _groups WHERE id = e.group_id) AS step,
+                       metadata @> '{{"dry_run": true}}' AS dry_run
                 FROM (
                     SELECT * FROM _episodes e WHERE {" AND ".join(conditions) or "true"}
                     ORDER BY e.{key} {direction}, e.id {direction} LIMIT {PAGE + 1}
@@ -99,21 +103,18 @@ class Dashboard(Part):
     @transactional
     async def curves(self, tx: Transaction, experiment: str | None = None) -> Record:
         """The steps and evaluations of this or another experiment. A long run is sampled evenly, from first to last."""
-        if experiment is not None:
-            if experiment not in await _list_experiments(tx):
-                raise NotFound(f"this database has no experiment {experiment!r}")
-            schema = "public" if experiment == "default" else experiment
-            await tx.run("SELECT set_config('search_path', quote_ident(:schema), true)", schema=schema)
-        last = await tx.first("SELECT step, config FROM _steps ORDER BY step DESC LIMIT 1")
+        await _enter(tx, experiment)
+        last = await tx.value("SELECT coalesce(max(step), 0) FROM _steps")
         steps = await tx.all(
             "SELECT step, metrics FROM _steps WHERE step = ANY(:steps) ORDER BY step",
-            steps=_evenly_spaced(range(1, last.step + 1 if last else 1), MAX_STEPS),
+            steps=_evenly_spaced(range(1, last + 1), MAX_STEPS),
         )
-        return {
-            "steps": [{"step": row.step, **row.metrics} for row in steps],
-            "evaluations": await _evaluations(tx),
-            "config": last.config if last else {},
-        }
+        return {"steps": [{"step": row.step, **row.metrics} for row in steps], "evaluations": await _evaluations(tx)}
+
+    @transactional
+    async def settings(self, tx: Transaction, experiment: str | None = None) -> dict[str, list[SettingValue]]:
+        await _enter(tx, experiment)
+        return await settings_history(tx)
 
     @transactional
     async def evaluations(self, tx: Transaction) -> list[Record]:
@@ -155,27 +156,47 @@ class Dashboard(Part):
         group = await find_group(tx, episode["group_id"]) if episode["group_id"] else None
         return EpisodePage(
             episode=episode,
-            calls=await read_calls(tx, episode["id"], limit=max_calls),
+            calls=await read_calls(tx, episode["id"], limit=max_calls, texts=False),
             group=group,
             config=await tx.value("SELECT config FROM _steps WHERE step = :step", step=group and group["step"]) or {},
             speed=await tx.value("SELECT speed FROM _episodes WHERE id = :id", id=episode["id"]),
         )
 
+    @transactional
+    async def texts(self, tx: Transaction, call_ids: Sequence[str]) -> list[CallTexts]:
+        """In the order of `call_ids`."""
+        ids = [jsontext.storable(call_id) for call_id in call_ids]
+        rows = await tx.all(
+            "SELECT id, new_messages::text, reply::text, tools::text FROM _calls WHERE id = ANY(:ids)", ids=ids
+        )
+        found = {row.id: CallTexts(row.new_messages, row.reply, row.tools) for row in rows}
+        if missing := [call_id for call_id in ids if call_id not in found]:
+            raise NotFound(f"there is no call {missing[0]!r}; it may have been erased")
+        return [found[call_id] for call_id in ids]
+
+    @transactional
+    async def progress(self, tx: Transaction, any_id: str) -> list[Record]:
+        """What can still change about a group's episodes, or about one episode. `any_id` may be that of a call."""
+        return await tx.records(
+            f"""SELECT state, reward, num_calls, (SELECT state FROM _groups WHERE id = e.group_id) AS group_state
+                FROM _episodes e WHERE id = {EPISODE_ID} OR group_id = :id ORDER BY id""",
+            id=jsontext.storable(any_id),
+        )
+
+
+async def _enter(tx: Transaction, experiment: str | None) -> None:
+    """Make the rest of the transaction read another experiment of this database."""
+    if experiment is None:
+        return
+    if experiment not in await _list_experiments(tx):
+        raise NotFound(f"this database has no experiment {experiment!r}")
+    schema = "public" if experiment == "default" else experiment
+    await tx.run("SELECT set_config('search_path', quote_ident(:schema), true)", schema=schema)
+
 
 async def _evaluations(tx: Transaction) -> list[Record]:
-    versions = await tx.column(EVALUATED_VERSIONS)
-    return await tx.records(
-        """SELECT version, step, sum(total) / sum(episodes) AS reward, sum(episodes)::int AS episodes,
-                  jsonb_object_agg(domain, total / episodes) AS reward_by_domain,
-                  version IN (SELECT version FROM _groups WHERE state = 'open' AND split = 'eval') AS running
-           FROM _versions v, LATERAL (
-               SELECT g.domain, sum(e.reward) AS total, count(*) AS episodes
-               FROM _groups g, LATERAL (SELECT reward FROM _episodes WHERE group_id = g.id AND state = 'scored' OFFSET 0) e
-               WHERE g.split = 'eval' AND g.version = v.version GROUP BY g.domain
-           ) scores
-           WHERE version = ANY(:versions) GROUP BY version, step ORDER BY version""",
-        versions=[versions[at] for at in _evenly_spaced(range(len(versions)), MAX_EVALUATIONS)],
-    )
+    versions = list(await evaluated_versions(tx))
+    return await summarize(tx, [versions[at] for at in _evenly_spaced(range(len(versions)), MAX_EVALUATIONS)])
 
 
 async def _list_experiments(tx: Transaction) -> list[str]:

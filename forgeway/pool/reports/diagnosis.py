@@ -1,11 +1,15 @@
 """What `forgeway diagnose` reads: the run's first steps, and a bounded part of its recent history."""
 
 from dataclasses import dataclass
-from typing import Any
+from statistics import fmean
+from typing import Any, NamedTuple
 
+from ...intervals import Comparison, compare
 from ..db import Part, Record, Transaction, retried
+from .evaluations import evaluated_versions, first_finished, scores
 from .exclusions import recent_two_models
 from .status import Status
+from .step_settings import SettingValue, settings_history
 
 FIRST_STEPS = 11
 LAST_STEPS = 200
@@ -13,6 +17,16 @@ GROUPS = 40
 EPISODES = 100
 CALLS_PER_EPISODE = 200
 COPIED_EPISODES = 2000
+DRIFT_STEPS = 20
+
+
+class HeldOut(NamedTuple):
+    """The latest finished evaluation, compared with an earlier one on the tasks that both have."""
+
+    old_version: int
+    version: int
+    step: int
+    comparison: Comparison
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +47,14 @@ class Evidence:
     """The group at the head, if it is open."""
     two_models: str | None
     """What came of it, if a recent episode asked for two model names."""
+    held_out: list[HeldOut]
+    """Against the evaluation before the latest, and then against the first."""
+    history: dict[str, list[SettingValue]]
+    """The values that each setting has had over `steps`."""
+    pending: list[str]
+    """The settings whose change the trainer has not taken up yet."""
+    drift: float | None
+    """How far the last `DRIFT_STEPS` steps have moved the logprobs of a fixed text, in nats a token."""
 
 
 _GROUPS = """
@@ -111,6 +133,10 @@ class Diagnosis(Part):
                 calls=await tx.records(_CALLS, episodes=EPISODES, each=CALLS_PER_EPISODE),
                 head=head._asdict() if head else None,
                 two_models=await recent_two_models(tx),
+                held_out=await _held_out(tx),
+                history=await settings_history(tx, status["step"] - LAST_STEPS + 1),
+                pending=await tx.column("SELECT setting FROM _changes WHERE state = 'pending'"),
+                drift=await _drift(tx, status["step"]),
             )
 
     async def copy_views(self) -> dict[str, tuple[list[str], list[tuple[Any, ...]]]]:
@@ -135,3 +161,28 @@ async def _steps(tx: Transaction, first: int, last: int) -> list[Record]:
         last=last,
     )
     return [{**row.metrics, "step": row.step, "interval": row.interval} for row in rows]
+
+
+async def _held_out(tx: Transaction) -> list[HeldOut]:
+    steps = await evaluated_versions(tx)
+    latest = await first_finished(tx, list(steps)[::-1])
+    if latest is None:
+        return []
+    earlier = [version for version in steps if version < latest]
+    after, found = await scores(tx, latest), []
+    for old in dict.fromkeys([await first_finished(tx, earlier[::-1]), await first_finished(tx, earlier)]):
+        if old is not None and (comparison := compare(await scores(tx, old), after, min_overlap=0.8)):
+            found.append(HeldOut(old, latest, steps[latest], comparison))
+    return found
+
+
+async def _drift(tx: Transaction, last_step: int) -> float | None:
+    """The trainer stores each version's logprobs of one text, by which an engine's weights are recognized."""
+    probes = await tx.column(
+        "SELECT probe -> 'logprobs' FROM _steps s JOIN _versions USING (version) WHERE s.step IN (:first, :last)",
+        first=max(1, last_step - DRIFT_STEPS),
+        last=last_step,
+    )
+    if len(probes) < 2 or not all(probes):
+        return None
+    return fmean(abs(one - other) for one, other in zip(*probes, strict=False))

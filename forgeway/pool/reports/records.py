@@ -12,8 +12,9 @@ from ..window.lineage import in_lineage_order
 
 _EPISODE = """e.id, e.group_id, e.task, e.domain, e.split, e.subject, e.state, e.error, e.num_calls, e.metadata,
               CASE WHEN e.state = 'scored' THEN e.reward END AS reward, e.started_at, e.finished_at"""
+_TEXTS = ", c.new_messages::text, c.reply::text, c.tools::text"
 _CALL = """c.id, c.parent_id, c.base_id, c.base_tokens, c.base_messages, c.prompt_tokens, c.num_messages, c.version,
-           c.finish_reason, c.new_messages::text, c.reply::text, c.tools::text,
+           c.finish_reason,
            CASE WHEN c.delivered THEN c.excluded ELSE coalesce(c.excluded, 'undelivered') END AS excluded, c.delivered,
            (SELECT advantage FROM _advantages WHERE call_id = c.id) AS advantage"""
 _PREFETCHED_EPISODES = 200
@@ -47,7 +48,7 @@ class Records(Part):
     @transactional
     async def calls(self, tx: Transaction, episode_id: str, *, limit: int) -> list[Record]:
         """An episode's first calls, without their tokens. Each has only the messages that its base call lacks."""
-        return await read_calls(tx, episode_id, limit=limit)
+        return [_with_json_parsed(call) for call in await read_calls(tx, episode_id, limit=limit, texts=True)]
 
     @transactional
     async def transcript(self, tx: Transaction, episode_id: str) -> str:
@@ -82,11 +83,12 @@ class Records(Part):
     async def stream(self, selection: Selection, *, tokens: bool) -> AsyncGenerator[tuple[Record, list[Record]], None]:
         """Yield each selected episode that has calls, with its calls, oldest first. All come from one snapshot."""
         token_columns = ", c.new_ids, c.completion_ids, c.logprobs" if tokens else ""
+        columns = _CALL + _TEXTS + token_columns
         async with self._database.session() as connection:
             await connection.execute("SET idle_in_transaction_session_timeout = 0")
             async with connection.transaction(isolation="repeatable_read", readonly=True):
                 calls = await connection.prepare(
-                    f"SELECT {_CALL} {token_columns} FROM _calls c WHERE c.episode_id = $1 ORDER BY c.created_at, c.id"
+                    f"SELECT {columns} FROM _calls c WHERE c.episode_id = $1 ORDER BY c.created_at, c.id"
                 )
                 episodes = connection.cursor(
                     f"""SELECT {_EPISODE} FROM _episodes e
@@ -104,7 +106,8 @@ class Records(Part):
                     prefetch=_PREFETCHED_EPISODES,
                 )
                 async for episode in episodes:
-                    yield dict(episode), _parsed_in_order(map(dict, await calls.fetch(episode["id"])))
+                    rows = await calls.fetch(episode["id"])
+                    yield dict(episode), _in_order(_with_json_parsed(dict(row)) for row in rows)
 
 
 async def find_episode(tx: Transaction, any_id: str) -> Record | None:
@@ -122,20 +125,21 @@ async def find_group(tx: Transaction, group_id: str) -> Record | None:
     return {**group._asdict(), "episodes": episodes}
 
 
-async def read_calls(tx: Transaction, episode_id: str, *, limit: int) -> list[Record]:
+async def read_calls(tx: Transaction, episode_id: str, *, limit: int, texts: bool) -> list[Record]:
+    """With `texts`, each has its messages, its reply and its tools, as unparsed JSON."""
     calls = await tx.records(
-        f"""SELECT {_CALL}, c.fork_reason, c.fork_detail, c.seconds, c.protocol,
+        f"""SELECT {_CALL} {_TEXTS if texts else ""}, c.fork_reason, c.fork_detail, c.seconds, c.protocol,
                    cardinality(c.completion_ids) AS sampled_tokens,
                    (SELECT jsonb_object_agg(name, reward) FROM _rewards WHERE call_id = c.id) AS rewards
             FROM _calls c WHERE c.episode_id = :id ORDER BY c.created_at, c.id LIMIT :limit""",
         id=episode_id,
         limit=limit,
     )
-    return _parsed_in_order(calls)
+    return _in_order(calls)
 
 
-def _parsed_in_order(calls: Iterable[Record]) -> list[Record]:
-    return in_lineage_order(map(_with_json_parsed, calls), itemgetter("id", "base_id"))
+def _in_order(calls: Iterable[Record]) -> list[Record]:
+    return in_lineage_order(calls, itemgetter("id", "base_id"))
 
 
 def _with_json_parsed(call: Record) -> Record:

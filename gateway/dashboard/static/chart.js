@@ -1,9 +1,9 @@
 // A line chart over steps. A series is { name, color, points: [[step, value]] }, and may have:
 //   marks: drawn as diamonds with no line;  thin: drawn lighter;  target(point): where a click on it leads.
 
-import { empty, h, mean, number, put, svg } from "./dom.js";
+import { apart, empty, h, mean, number, put, svg } from "./dom.js";
 
-const MARGIN = { left: 46, right: 12, top: 8, bottom: 20 };
+const MARGIN = { right: 12, top: 8, bottom: 20 };
 const SMOOTH_FROM = 40;
 
 export const color = (index) => `var(--series-${index % 8})`;
@@ -48,8 +48,10 @@ function draw(label, series, width, height, fromZero) {
   const flat = high - low <= Math.abs(high) * 1e-6;
   const levels = ticks(low, flat ? low + (Math.abs(low) || 1) : high, height > 150 ? 6 : 3);
   const [first, last] = [steps[0], Math.max(steps.at(-1), steps[0] + 1)];
+  const format = apart(levels);
+  const left = Math.max(46, 12 + 7 * Math.max(...levels.map((level) => format(level).length)));
   const [right, bottom] = [width - MARGIN.right, height - MARGIN.bottom];
-  const x = (step) => MARGIN.left + ((step - first) / (last - first)) * (right - MARGIN.left);
+  const x = (step) => left + ((step - first) / (last - first)) * (right - left);
   const y = (value) => bottom - ((value - levels[0]) / (levels.at(-1) - levels[0])) * (bottom - MARGIN.top);
 
   function shape(one) {
@@ -77,7 +79,7 @@ function draw(label, series, width, height, fromZero) {
     const across = x(steps[chosen]);
     for (const name of ["x1", "x2"]) cursor.setAttribute(name, across);
     cursor.setAttribute("visibility", "visible");
-    put(readout, h("b", {}, `Step ${steps[chosen]}`), atChosen().map(([one, p]) => h("div", {}, key(one), ` ${number(p[1])}`)));
+    put(readout, h("b", {}, `Step ${steps[chosen]}`), atChosen().map(([one, p]) => h("div", {}, key(one), ` ${number(p[1], 4)}`)));
     readout.style.inset = across > width / 2 ? `0 ${width - across + 10}px auto auto` : `0 auto auto ${across + 10}px`;
     readout.hidden = false;
   }
@@ -120,8 +122,8 @@ function draw(label, series, width, height, fromZero) {
       },
     },
     levels.map((level) => [
-      svg("line", { class: "rule", x1: MARGIN.left, x2: right, y1: y(level), y2: y(level) }),
-      svg("text", { x: MARGIN.left - 8, y: y(level) + 4, "text-anchor": "end" }, number(level)),
+      svg("line", { class: "rule", x1: left, x2: right, y1: y(level), y2: y(level) }),
+      svg("text", { x: left - 8, y: y(level) + 4, "text-anchor": "end" }, format(level)),
     ]),
     ticks(first, last, width / 70, 1)
       .filter((step) => step >= first && step <= last)

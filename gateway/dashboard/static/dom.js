@@ -45,19 +45,51 @@ export function query(parameters) {
 export const href = (page, parameters = {}) => `#/${page}${query(parameters)}`;
 export const link = (page, parameters, ...children) => h("a", { href: href(page, parameters) }, children);
 
-export function number(value) {
+/** A handler for a link that acts on this page, and still opens in a new tab with a modifier key. */
+export const onPlainClick = (action) => (event) => {
+  if (event.ctrlKey || event.metaKey || event.shiftKey) return;
+  event.preventDefault();
+  action();
+};
+
+/** A part of the page that is drawn again only when its data change, so that hovering and selecting survive. */
+export function slot() {
+  const element = h("div", { class: "stack", style: { "align-content": "stretch" } });
+  let shown;
+  function show(render, ...data) {
+    const latest = JSON.stringify(data);
+    if (latest !== shown) put(element, render(...data));
+    shown = latest;
+  }
+  return { element, show };
+}
+
+const GROUPED = new Intl.NumberFormat("en", { maximumFractionDigits: 20 });
+
+/** With this many significant digits, and with two decimals if that is more. */
+export function number(value, digits = 3) {
   if (value == null) return "–";
-  if (value !== 0 && (Math.abs(value) < 1e-3 || Math.abs(value) >= 1e7)) return value.toExponential(1);
-  return Math.abs(value) >= 100 ? Math.round(value).toLocaleString("en") : String(Number(value.toPrecision(3)));
+  if (value === 0) return "0";
+  const power = Math.floor(Math.log10(Math.abs(value)));
+  if (power < -3 || power >= 15) return Number(value.toPrecision(digits)).toExponential();
+  return GROUPED.format(Number(value.toFixed(Math.max(2, digits - 1 - power))));
+}
+
+/** A format with as many digits as it takes to tell these values apart. */
+export function apart(values) {
+  const distinct = (digits) => new Set(values.filter((value) => value != null).map((value) => number(value, digits))).size;
+  // Past twelve digits, values differ only by the rounding of their sums.
+  const digits = [3, 4, 5, 6, 8, 10, 12].find((digits) => distinct(digits) >= distinct(12));
+  return (value) => number(value, digits);
 }
 
 export const signed = (value) => (value > 0 ? "+" : "") + number(value);
-export const count = (many, noun) => `${many.toLocaleString("en")} ${noun}${many === 1 ? "" : "s"}`;
+export const count = (many, noun) => `${number(many)} ${noun}${many === 1 ? "" : "s"}`;
 export const shorten = (text, most) => (text.length > most ? `${text.slice(0, most)}…` : text);
 export const mean = (values) => (values.length ? values.reduce((sum, value) => sum + value) / values.length : null);
 
 export function duration(from, to) {
-  const seconds = Math.max(0, (to ? Date.parse(to) : Date.now()) - Date.parse(from)) / 1000;
+  const seconds = Math.max(0, (to ? new Date(to) : Date.now()) - new Date(from)) / 1000;
   const [size, unit] = [[86400, "d"], [3600, "h"], [60, "min"]].find(([size]) => seconds >= 2 * size) ?? [1, "s"];
   return `${(seconds / size).toFixed(seconds < 10 && to ? 1 : 0)} ${unit}`;
 }

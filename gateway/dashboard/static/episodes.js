@@ -1,7 +1,8 @@
 // The list of episodes. Its filters live in the address, so that a link shows the same list.
 
 import { get } from "./api.js";
-import { badge, count, duration, empty, faint, h, href, link, number, table } from "./dom.js";
+import { apart, badge, count, duration, empty, faint, h, href, link, number, slot, table } from "./dom.js";
+import { lastEpisode } from "./episode.js";
 
 const CHOICES = {
   sort: { "": "newest first", oldest: "oldest first", worst: "worst first", best: "best first" },
@@ -20,15 +21,25 @@ const FIELDS = {
   version: "Evaluated version",
 };
 
-export async function episodesPage(parameters) {
+export async function episodesPage(parameters, page) {
   const search = Object.fromEntries(parameters);
-  const { episodes, more } = await get("episodes", search);
+  const list = slot();
+  async function refresh() {
+    // Ages are drawn again once a minute, even if nothing else has changed.
+    list.show(results, await get("episodes", search), search, Math.floor(Date.now() / 60000));
+  }
+  await refresh();
+  page.every(10, refresh);
+  return [h("h1", {}, "Episodes"), filters(search), list.element];
+}
+
+function results({ episodes, more }, search) {
   const names = ["Task", "Reward", "State", "Calls", "Domain", "Step", "Took", "Started", ""];
-  const none = empty(parameters.size ? "No episode matches." : "No episodes yet.");
+  const none = empty(Object.keys(search).length ? "No episode matches." : "No episodes yet.");
+  const format = apart(episodes.map((episode) => episode.reward));
+  const rows = episodes.map((episode) => row(episode, format));
   return [
-    h("h1", {}, "Episodes"),
-    filters(search),
-    h("section", { class: "card" }, episodes.length ? table(names, episodes.map(row), { class: "list" }) : none),
+    h("section", { class: "card" }, episodes.length ? table(names, rows, { class: "list" }) : none),
     more && link("episodes", { ...search, after: episodes.at(-1).id }, "Next page"),
   ];
 }
@@ -50,16 +61,16 @@ function filters(search) {
   return form;
 }
 
-function row(episode) {
+function row(episode, format) {
   return [
-    link("episode", { id: episode.id }, episode.task),
-    number(episode.reward),
-    [badge(episode.state), episode.split === "eval" && [" ", badge("eval")], episode.error && faint(` ${episode.error}`)],
+    h("a", { href: href("episode", { id: episode.id }), class: episode.id === lastEpisode() && "origin" }, episode.task),
+    format(episode.reward),
+    [badge(episode.state), episode.split === "eval" && [" ", badge(episode.dry_run ? "dry run" : "eval")], episode.error && faint(` ${episode.error}`)],
     [number(episode.num_calls), episode.forks > 0 && [" ", badge(count(episode.forks, "fork"), "fork")]],
     episode.domain,
     number(episode.step),
     episode.finished_at && duration(episode.started_at, episode.finished_at),
     `${duration(episode.started_at)} ago`,
-    episode.group_id && link("group", { id: episode.group_id }, "group"),
+    episode.group_id && link("group", { id: episode.group_id, episode: episode.id }, "group"),
   ];
 }

@@ -1,54 +1,94 @@
-// Messages, the difference that broke a prefix, and a reply's tokens.
+// Messages, which open to their whole text on demand, and a reply's tokens.
 
 import { get } from "./api.js";
 import { badge, count, faint, h, mean, number, put } from "./dom.js";
 
-const FORKS = {
-  new_context: "a conversation of its own begins",
-  history_edited: "the agent changed or dropped an earlier message",
-  reply_edited: "the agent sent the last reply back changed",
-  reply_dropped: "the agent left the last reply out",
-  tools_changed: "the agent offered other tools",
-  template: "the chat template rendered the history anew",
-  calls_withheld: "the last reply had more tool calls than the agent allowed",
-};
+const MOST_MARKS = 1000;
+// A long text is laid out in blocks, each only when it comes into view. A block ends with a line if it can.
+const BLOCK = /[^]{1,20000}[^\n]{0,20000}\n?/gu;
+const BLOCKS_AT_ONCE = 3;
 
-/** After a parent, the first new message only echoes its reply. */
-export const newMessages = (call) => call.new_messages.slice(call.parent_id ? 1 : 0);
+/** The element's `showWhole(text)` opens it, and marks where it has that text. */
+export function message(call, { place, role, answers, rewritten, parts, hidden }) {
+  const body = h("div", { class: "parts" });
+  const toggle = h("button", { class: "plain" });
+  const failure = h("span", { class: "bad" });
+  const title = h("div", { class: "role" }, role, answers && h("code", {}, answers), rewritten && badge("changed", "fork"), failure, toggle);
+  const element = h("div", { class: place === "reply" ? "message sampled" : "message", "data-place": place }, title, body);
 
-export function message({ role, content, reasoning_content, tool_calls = [] }, sampled = false) {
-  return h(
-    "div",
-    { class: sampled ? "message sampled" : "message" },
-    h("div", { class: "role" }, role),
-    reasoning_content && h("pre", { class: "reasoning" }, reasoning_content),
-    content ? h("pre", {}, content) : !tool_calls.length && faint("(empty)"),
-    tool_calls.map((call) => h("pre", { class: "tool-call" }, `→ ${call.function.name}(${call.function.arguments})`)),
-  );
+  function fill(whole, content) {
+    put(body, content).classList.toggle("whole", whole);
+    put(toggle, whole ? "Show less" : "Show all").hidden = !hidden;
+    toggle.onclick = whole ? showPreview : () => showWhole();
+  }
+
+  function showPreview() {
+    const gap = () => h("button", { class: "gap", onclick: () => showWhole() }, `⋯ ${count(hidden, "more character")} in this message`);
+    const pieces = ({ text, end }) => (end === undefined ? text : [text, gap(), end]);
+    fill(false, parts.length ? parts.map((one) => part(one, pieces(one))) : faint("(empty)"));
+  }
+
+  async function showWhole(text = "") {
+    try {
+      const whole = hidden ? await get("message", { call: call.id, place }) : parts;
+      fill(true, whole.map((one) => part(one, blocks(one.text, text))));
+      put(failure);
+    } catch (error) {
+      put(failure, error.message);
+    }
+  }
+
+  showPreview();
+  return Object.assign(element, { showWhole });
 }
 
-export function difference({ fork_reason, fork_detail }) {
-  const { same, was, now, message, token } = fork_detail ?? {};
-  const where = message != null ? ` (message ${message + 1})` : token != null ? ` (token ${token + 1})` : "";
-  // A difference is often one of white space alone.
-  const visible = (text) => text.replace(/[\x00-\x1f]/g, (c) => String.fromCharCode(0x2400 + c.charCodeAt(0))).replace(/^ +| +$/g, (run) => "·".repeat(run.length));
-  const line = (name, tag, text) => h("pre", {}, faint(name), visible(same), h(tag, {}, visible(text) || "(nothing)"));
-  return h(
-    "div",
-    { class: "difference" },
-    h("p", {}, badge(fork_reason, "fork"), ` The prefix broke here: ${FORKS[fork_reason] ?? "the prompt changed"}${where}.`),
-    fork_detail && [line("was  ", "del", was), line("now  ", "ins", now)],
-  );
+function part({ kind, name }, content) {
+  if (kind === "tool") return h("div", { class: "tool-call" }, "→ ", content);
+  if (kind === "string" || kind === "json") return h("div", { class: "argument" }, name && h("code", { class: "faint" }, name), h("pre", { class: kind }, content));
+  return h("pre", { class: kind }, content);
+}
+
+function blocks(text, wanted) {
+  const matches = [];
+  for (const match of wanted ? text.matchAll(new RegExp(wanted.replace(/[\\^$.*+?()[\]{}|/]/g, "\\$&"), "giu")) : []) {
+    if (matches.push([match.index, match.index + match[0].length]) === MOST_MARKS) break;
+  }
+  return [...text.matchAll(BLOCK)].map(({ 0: block, index: start }, at) => {
+    const pieces = [];
+    let done = 0;
+    for (const [from, to] of matches.map((range) => range.map((offset) => Math.max(0, offset - start)))) {
+      if (to === 0 || from >= block.length) continue;
+      pieces.push(block.slice(done, from), h("mark", {}, block.slice(from, to)));
+      done = to;
+    }
+    return h("span", { class: at < BLOCKS_AT_ONCE ? "block" : "block later" }, pieces, block.slice(done));
+  });
+}
+
+/** A fold whose content is fetched when it is opened, and again at the next opening if that failed. */
+function fetched(summary, load, open = false) {
+  const body = h("div", {}, faint("Loading…"));
+  const details = h("details", { open }, h("summary", {}, summary), body);
+  let loaded = false;
+  details.addEventListener("toggle", async () => {
+    if (loaded || !details.open) return;
+    try {
+      put(body, await load());
+      loaded = true;
+    } catch (error) {
+      put(body, error.message);
+    }
+  });
+  return details;
+}
+
+export function offeredTools(call) {
+  const draw = (tools) => h("div", { class: "parts whole" }, tools.map(({ text }) => h("pre", {}, text)));
+  return fetched(count(call.offered_tools, "tool"), () => get("message", { call: call.id, place: "tools" }).then(draw));
 }
 
 export function tokens(call, open) {
-  const body = h("div", {}, faint("Loading…"));
-  async function ontoggle() {
-    put(body, await get("tokens", { call: call.id }).then(sampledTokens, (error) => error.message));
-  }
-  const details = h("details", { open }, h("summary", {}, `${count(call.sampled_tokens, "sampled token")}, with logprobs`), body);
-  details.addEventListener("toggle", ontoggle, { once: true });
-  return details;
+  return fetched(`${count(call.sampled_tokens, "sampled token")}, with logprobs`, () => get("tokens", { call: call.id }).then(sampledTokens), open);
 }
 
 function sampledTokens({ completion_ids, logprobs, texts, sampling }) {
@@ -56,13 +96,28 @@ function sampledTokens({ completion_ids, logprobs, texts, sampling }) {
   const overall = known.length
     ? `Mean logprob ${number(mean(known))} at temperature ${sampling.temperature}. The stronger the color, the less likely the token; point at one.`
     : "This call has no logprobs.";
-  const readout = h("p", { class: "faint" }, overall);
+  const readout = h("p", { class: "token-readout", hidden: "" });
   const spans = texts.map((text, at) => {
     const logprob = logprobs[at];
     const title = `${JSON.stringify(text)}, id ${completion_ids[at]}, logprob ${number(logprob)}`;
     const style = { "--surprise": `${60 * (1 - Math.exp(Math.min(logprob ?? 0, 0)))}%` };
     return h("span", { class: "token", title, style }, text.replaceAll("\n", "↵\n") || "▫");
   });
-  const onpointerover = ({ target }) => put(readout, target.title || overall);
-  return [h("pre", { class: "tokens", onpointerover }, spans), readout];
+  let chosen;
+
+  /** The readout sits just above the token, so it is on screen wherever the token is. */
+  function onpointerover({ target }) {
+    chosen?.classList.remove("chosen");
+    readout.hidden = !target.title;
+    if (readout.hidden) return;
+    (chosen = target).classList.add("chosen");
+    put(readout, target.title).style.left = 0;
+    readout.style.left = `${Math.max(0, Math.min(target.offsetLeft, box.clientWidth - readout.offsetWidth - 1))}px`;
+    readout.style.top = `${target.offsetTop - readout.offsetHeight - 4}px`;
+  }
+
+  // A finger leaves as soon as it is lifted, and its token should stay chosen.
+  const onpointerleave = ({ pointerType }) => pointerType === "mouse" && onpointerover({ target: box });
+  const box = h("div", { class: "token-box", onpointerover, onpointerleave }, h("pre", { class: "tokens" }, spans), readout);
+  return [box, h("p", { class: "legend" }, overall)];
 }

@@ -2,7 +2,7 @@
 
 import { get } from "./api.js";
 import { chart, color, points } from "./chart.js";
-import { badge, card, count, duration, empty, faint, h, heading, href, number, put, table } from "./dom.js";
+import { badge, card, count, duration, empty, faint, h, heading, href, number, slot, table } from "./dom.js";
 
 const MOST_DOMAINS = 6;
 const MOST_SLOTS = 256;
@@ -26,7 +26,7 @@ export async function runPage(_, page) {
       [step, curvesAt] = [live.step, Date.now()];
     }
     const reports = live.processes.flatMap((process) => process.engines ?? []);
-    head.show(summary, { ...live, processes: null }, curves.evaluations.at(-1));
+    head.show(summary, { ...live, processes: null }, curves.evaluations);
     notices.show(noticeCards, findings, live.warnings);
     reward.show(rewardCard, curves);
     queue.show(windowCard, live.head, live.window, live.groups, live.waiting_for);
@@ -41,24 +41,27 @@ export async function runPage(_, page) {
   return [head.element, notices.element, pair("split", reward, queue), health.element, pair("tiles", engines, versions)];
 }
 
-/** A part of the page that is drawn again only when its data change, so that hovering and selecting survive. */
-function slot() {
-  const element = h("div", { class: "stack", style: { "align-content": "stretch" } });
-  let shown;
-  function show(render, ...data) {
-    const latest = JSON.stringify(data);
-    if (latest !== shown) put(element, render(...data));
-    shown = latest;
-  }
-  return { element, show };
+/** The latest finished evaluation's score, and how far a later one has come. */
+export function latestEvaluation(evaluations) {
+  const [finished, last] = [evaluations.findLast((one) => one.finished), evaluations.at(-1)];
+  const note = (...words) => h("small", { class: "faint" }, words);
+  return [
+    number(finished?.reward, 4),
+    finished && note(`version ${finished.version}`),
+    last && !last.finished && note(`version ${last.version}: ${howFar(last)} so far`),
+  ];
 }
 
-function summary(live, evaluation) {
+function howFar({ episodes, open, tasks, planned_tasks }) {
+  return tasks < planned_tasks ? `${tasks} of ${count(planned_tasks, "task")} begun` : `${episodes} of ${count(episodes + open, "episode")} scored`;
+}
+
+function summary(live, evaluations) {
   return heading(live.experiment, live.model, {
     Step: number(live.step),
     "Live version": number(live.version),
-    Reward: number(live.metrics?.reward_mean),
-    Evaluation: number(evaluation?.reward),
+    Reward: number(live.metrics?.reward_mean, 4),
+    Evaluation: latestEvaluation(evaluations),
   });
 }
 
@@ -87,6 +90,13 @@ function rewardCard({ steps, evaluations }) {
     points: points(steps, (step) => step.reward_by_domain?.[domain]),
     target: ({ step }) => href("episodes", { step, domain, sort: "worst" }),
   }));
+  const evaluated = (name, color, finished) => ({
+    name,
+    color,
+    marks: true,
+    points: points(evaluations.filter((one) => one.finished === finished), (evaluation) => evaluation.reward),
+    target: ({ version }) => href("episodes", { version, sort: "worst" }),
+  });
   const series = [
     ...byDomain,
     {
@@ -95,13 +105,8 @@ function rewardCard({ steps, evaluations }) {
       points: points(steps, (step) => step.reward_mean),
       target: ({ step }) => href("episodes", { step, sort: "worst" }),
     },
-    {
-      name: "evaluation",
-      color: "var(--text)",
-      marks: true,
-      points: points(evaluations, (evaluation) => evaluation.reward),
-      target: ({ version }) => href("episodes", { version, sort: "worst" }),
-    },
+    evaluated("evaluation", "var(--text)", true),
+    evaluated("unfinished evaluation", "color-mix(in srgb, var(--faint) 45%, transparent)", false),
   ];
   return card(["Reward ", hint("click a step for its episodes")], chart("Reward", series, { height: 250 }));
 }

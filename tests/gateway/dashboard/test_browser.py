@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 from forgeway.home import login_link, viewer_key
-from tests.support.browser import CHROMIUM, LAPTOP, PHONE, chromium, visit
+from tests.support.browser import CHROMIUM, LAPTOP, PHONE, visit
 from tests.support.scripted_engine import ScriptedEngine
 from tests.support.small_run import FORMULA, SCRIPT, STEPS, served_again, small_run
 from tests.support.stack import ADMIN_KEY, Gateway
@@ -33,25 +33,8 @@ def fresh(run, new_settings):
 
 
 @pytest.fixture(scope="module")
-def browser(run, fresh):
-    with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def page(browser):
-    """No page may throw, break its content policy, or ask another host for anything."""
-    page = browser.new_page(viewport=LAPTOP)
-    page.set_default_timeout(60_000)
-    faults = []
-    page.on("pageerror", lambda error: faults.append(error))
-    page.on(
-        "console", lambda line: line.type == "error" and "Failed to load" not in line.text and faults.append(line.text)
-    )
-    page.on("request", lambda request: request.url.startswith("http://127.0.0.1:") or faults.append(request.url))
-    yield page
-    page.close()
-    assert faults == []
+def served(run, fresh):
+    return run, fresh
 
 
 def open_dashboard(page, gateway, route=None):

@@ -11,6 +11,7 @@ from tests.support.pool import add_call, open_group, score, score_ungrouped
 from tests.support.stack import ADMIN_KEY
 
 ROUTES = ["key", "live", "curves", "findings", "experiments", "episodes", "episode?id=x", "group?id=x", "tokens?call=x"]
+ROUTES += ["settings", "progress?id=gone", "message?call=x&place=reply", "search?id=x&text=word"]
 
 
 def bearer(key):
@@ -49,19 +50,17 @@ def test_the_key_in_the_login_link_can_neither_score_nor_get_an_episodes_key(gat
         ("episodes?step=99999999999", 422),
         ("episodes?task=%00'&domain=%00&after=%00", 200),
         ("episode?id=%00", 404),
+        ("search?id=%00&text=%00", 404),
+        ("search?id=x&text=", 422),
+        ("message?call=%00&place=0", 404),
+        ("message?call=x&place=last", 422),
+        ("progress?id=%00", 200),
+        ("settings?experiment=pg_catalog", 404),
         ("curves?experiment=pg_catalog", 404),
     ],
 )
 def test_odd_parameters_get_a_plain_answer(gateway, route, status):
     assert gateway.admin.get(f"/api/dashboard/{route}").status_code == status
-
-
-def test_a_huge_message_is_cut_in_the_middle(gateway):
-    messages = [{"role": "user", "content": "start" + " word" * 5000 + " end"}]
-    reply = gateway.http.post("/v1/chat/completions", json={"model": "policy", "messages": messages}).json()
-    (call,) = gateway.admin.get("/api/dashboard/episode", params={"id": reply["id"]}).json()["calls"]
-    text = call["new_messages"][0]["content"]
-    assert (text[:5], text[-3:]) == ("start", "end") and "5,009 characters are left out" in text
 
 
 @pytest.mark.parametrize("sort", ["newest", "oldest", "worst", "best"])
@@ -98,6 +97,27 @@ async def test_a_long_run_is_drawn_from_evenly_spaced_steps_with_the_first_and_t
     await pool._database.fetch("INSERT INTO _steps SELECT n, 0, '{}', '{}' FROM generate_series(1, 5000) n")
     steps = [one["step"] for one in (await pool.dashboard.curves(None))["steps"]]
     assert (len(steps), steps[0], steps[-1]) == (dashboard.MAX_STEPS, 1, 5000)
+
+
+async def test_a_dry_run_is_no_evaluation(pool):
+    await score(pool, await open_group(pool, size=1, split="eval", metadata={"dry_run": True}), [1.0])
+    assert await pool.dashboard.evaluations() == []
+    await score(pool, await open_group(pool, split="eval"), [0.0, 0.5])
+    assert [(one["reward"], one["episodes"]) for one in await pool.dashboard.evaluations()] == [(0.25, 2)]
+    assert len((await pool.dashboard.episodes(Search(version=0)))["episodes"]) == 2
+
+
+async def test_an_evaluation_is_finished_only_when_all_its_planned_tasks_are(pool):
+    async def finished():
+        return [one["finished"] for one in await pool.dashboard.evaluations()]
+
+    planned = {"split": "eval", "metadata": {"planned_tasks": 2}}
+    await score(pool, await open_group(pool, task="first", **planned))
+    assert await finished() == [False]
+    second = await open_group(pool, task="second", domain="other", **planned)
+    assert await finished() == [False]
+    await score(pool, second)
+    assert await finished() == [True]
 
 
 def test_the_texts_of_tokens_join_to_the_reply_though_a_character_spans_several():
