@@ -20,6 +20,7 @@ from ..pool import COPIED_EPISODES, Evidence, Pool
 from ..settings.tunable import BOUNDS, Proposal, lookup
 from .rules import Finding
 from .snapshot import Snapshot
+from .weighing import describe_held_out
 
 KEY_VARIABLE = "FORGEWAY_ANALYST_KEY"
 MAX_TURNS = 16
@@ -105,6 +106,8 @@ def _briefing(run: Evidence, findings: Sequence[Finding]) -> str:
     facts = {
         **{key: run.status[key] for key in ("step", "waiting_for", "window", "metrics")},
         "settings": run.config,
+        "recent_changes_as_first_step_and_value": {name: old for name, old in run.history.items() if len(old) > 1},
+        "evaluations": [describe_held_out(one) for one in run.held_out],
         "findings_of_the_rules": [asdict(finding) for finding in findings],
     }
     return f"What is holding this run back, if anything?\n{json.dumps(facts)}"

@@ -3,15 +3,16 @@
 Invariant: each rule is a pure function of the evidence, and finds nothing when it has too little data.
 """
 
-import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from itertools import pairwise
+from dataclasses import dataclass, replace
+from itertools import takewhile
 from statistics import fmean, median
 
-from ..pool import TWO_MODELS_ADVICE, Evidence, Record, to_mend
+from ..pool import TWO_MODELS_ADVICE, Evidence, to_mend
 from ..settings.tunable import Proposal, lookup
+from .trends import curve, domain_curves, early_and_late, fall, progress, shifted
+from .weighing import held_out_rise, reason_to_wait
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,14 @@ class Finding:
 
 
 def find(run: Evidence) -> list[Finding]:
-    return [finding for rule in RULES if (finding := rule(run))]
+    return [_weighed(finding, rule, run) for rule in RULES if (finding := rule(run))]
+
+
+def _weighed(finding: Finding, rule: Callable[[Evidence], Finding | None], run: Evidence) -> Finding:
+    """The finding, without its change if the evaluations or a recent change speak for waiting."""
+    if finding.change is None or (reason := reason_to_wait(run, finding.change[0], rule)) is None:
+        return finding
+    return replace(finding, advice=f"Change nothing yet: {reason}.", change=None)
 
 
 def excluded_calls(run: Evidence) -> Finding | None:
@@ -61,7 +69,7 @@ def no_signal(run: Evidence) -> Finding | None:
             "Nothing can be compared. Look at episodes.error, keep window.group_size above 1, and where tasks never "
             'repeat set reward.baseline = "domain".',
         )
-    if len(compared) < 12 or len(uniform) < 0.8 * len(compared) or _progress(run, fmean(uniform)) >= 0.5:
+    if len(compared) < 12 or len(uniform) < 0.8 * len(compared) or progress(run, fmean(uniform)) >= 0.5:
         return None
     usual, _ = Counter(round(reward, 6) for reward in uniform).most_common(1)[0]
     return Finding(
@@ -72,11 +80,58 @@ def no_signal(run: Evidence) -> Finding | None:
     )
 
 
+_DROP_ADVICE = {
+    "no_signal": "its episodes all had the same return, so the tasks are mastered or out of reach, or the verifier "
+    "cannot tell attempts apart",
+    "too_few": "fewer than two of its episodes were scored with a call to train on; see episodes.error, "
+    "calls.excluded and window.group_size",
+    "stale": "it was more than window.max_lag steps old; score episodes sooner, or raise that",
+    "failed_step": "training failed on it; see the trainer's log",
+    "foreign_reward": "someone other than `forgeway run` posted a reward for it; isolate the agent",
+}
+
+
+def all_groups_dropped(run: Evidence) -> Finding | None:
+    # A rollback drops many groups at once, and those that follow are sound.
+    groups = [group for group in run.groups if group["drop_reason"] != "abandoned"]
+    dropped = list(takewhile(lambda group: group["drop_reason"], groups))
+    needed = 3 if len(dropped) == len(groups) else 12
+    if len(dropped) < needed or no_signal(run):
+        return None
+    reasons = Counter(group["drop_reason"] for group in dropped).most_common()
+    counts = ", ".join(f"{count} as {reason}" for reason, count in reasons)
+    meanings = [f"For {reason}: {_DROP_ADVICE.get(reason, 'see groups.drop_reason')}." for reason, _ in reasons]
+    return Finding(
+        "all_groups_dropped",
+        f"the last {len(dropped)} groups were all dropped, {counts}; see `forgeway show {dropped[0]['id']}`",
+        " ".join(["No step is taken until a group is kept.", *meanings]),
+    )
+
+
+def policy_hardly_moves(run: Evidence) -> Finding | None:
+    rewards, entropies = curve(run, "reward_mean"), curve(run, "entropy")
+    if min(len(rewards), len(entropies)) < 10:
+        return None
+    curves = [rewards, entropies, *domain_curves(run).values()]
+    if any(map(shifted, curves)) or (run.drift or 0) > 0.1 or logprob_gap(run) or held_out_rise(run):
+        return None
+    rate = lookup(run.config, "train.learning_rate")
+    drift = "" if run.drift is None else f", and the logprobs of a fixed text moved by {run.drift:.2g} a token"
+    return Finding(
+        "policy_hardly_moves",
+        f"over {run.status['step']} steps the reward stayed near {fmean(rewards):.3g} and the entropy near "
+        f"{fmean(entropies):.3g}{drift}",
+        f"The updates are too small to change what the policy does. Raise train.learning_rate (now {rate:g}): --apply "
+        "can double it, and for more you must edit the setting and restart.",
+        ("train.learning_rate", 2 * rate),
+    )
+
+
 def entropy_collapse(run: Evidence) -> Finding | None:
-    early, late = _early_and_late(run, "entropy")
-    early_reward, reward = _early_and_late(run, "reward_mean")
+    early, late = early_and_late(run, "entropy")
+    early_reward, reward = early_and_late(run, "reward_mean")
     # Low entropy is expected once the policy has learned the task.
-    if not late < 0.25 * early or _progress(run, reward) >= 0.3:
+    if not late < 0.25 * early or progress(run, reward) >= 0.3:
         return None
     return Finding(
         "entropy_collapse",
@@ -89,10 +144,10 @@ def entropy_collapse(run: Evidence) -> Finding | None:
 
 
 def logprob_gap(run: Evidence) -> Finding | None:
-    early, late = _early_and_late(run, "logprob_diff")
+    early, late = early_and_late(run, "logprob_diff")
     if not (late > 0.3 or (late > 0.03 and late > 3 * early)):
         return None
-    _, lag = _early_and_late(run, "lag_mean")
+    _, lag = early_and_late(run, "lag_mean")
     evidence = f"the gap between the engine's and the trainer's logprobs went from {early:.2g} to {late:.2g} a token"
     if lag < 0.5:
         advice = (
@@ -184,12 +239,8 @@ def starved_trainer(run: Evidence) -> Finding | None:
 
 
 def domain_regression(run: Evidence) -> Finding | None:
-    curves: dict[str, list[float]] = {}
-    for step in run.steps:
-        for domain, reward in step.get("reward_by_domain", {}).items():
-            curves.setdefault(domain, []).append(reward)
-    falls = {domain: _fall(curve) for domain, curve in curves.items() if len(curve) >= 8}
-    fallen = {domain: fall for domain, fall in falls.items() if fall}
+    falls = {domain: fall(rewards) for domain, rewards in domain_curves(run).items()}
+    fallen = {domain: drop for domain, drop in falls.items() if drop}
     if not fallen or len(falls) < 2:
         return None
     details = "; ".join(f"{domain!r} fell from {best:.3g} to {now:.3g}" for domain, (best, now) in fallen.items())
@@ -207,6 +258,8 @@ RULES: Sequence[Callable[[Evidence], Finding | None]] = (
     excluded_calls,
     two_models,
     no_signal,
+    all_groups_dropped,
+    policy_hardly_moves,
     entropy_collapse,
     logprob_gap,
     truncation,
@@ -215,43 +268,6 @@ RULES: Sequence[Callable[[Evidence], Finding | None]] = (
     starved_trainer,
     domain_regression,
 )
-
-
-def _early_and_late(run: Evidence, metric: str) -> tuple[float, float]:
-    """The metric's medians over the first and the last third of the run, of at most ten steps each.
-
-    A run of under six steps gives NaN, for which every comparison is false.
-    """
-    size = min(run.status["step"] // 3, 10)
-    if size < 2:
-        return math.nan, math.nan
-    # The first step is on-policy, so its gap says nothing about the later ones.
-    first = run.first_steps[1:] if metric == "logprob_diff" else run.first_steps
-    return _median(first[:size], metric), _median(run.steps[-size:], metric)
-
-
-def _median(steps: Sequence[Record], metric: str) -> float:
-    values = [step[metric] for step in steps if step.get(metric) is not None]
-    return median(values) if values else math.nan
-
-
-def _progress(run: Evidence, reward: float) -> float:
-    """Where this reward lies between the first steps' mean (0) and the best episode's (1). 0 if the two are close."""
-    start = _median(run.first_steps[:3], "reward_mean")
-    if run.best_reward is None or run.worst_reward is None:
-        return 0.0
-    room = run.best_reward - start
-    return (reward - start) / room if room > 0.2 * (run.best_reward - run.worst_reward) else 0.0
-
-
-def _fall(curve: Sequence[float]) -> tuple[float, float] | None:
-    """The best earlier moving average and the latest one, if the drop is more than noise explains."""
-    size = min(len(curve) // 2, 30)
-    now = fmean(curve[-size:])
-    best = max(fmean(curve[at : at + size]) for at in range(len(curve) - 2 * size + 1))
-    # From one step to the next a trend adds little, so these differences measure the noise alone.
-    noise = math.sqrt(fmean((later - earlier) ** 2 for earlier, later in pairwise(curve)) / 2)
-    return (best, now) if best - now > max(4 * noise * math.sqrt(2 / size), 0.1 * abs(best)) else None
 
 
 def _halved_rate(run: Evidence) -> tuple[str, float]:

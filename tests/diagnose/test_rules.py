@@ -28,8 +28,8 @@ async def step(pool, lock, groups=1, **metrics):
     await commit(pool, lock, await lock.window.take(groups), HEALTHY | metrics)
 
 
-async def commit(pool, lock, batch, metrics):
-    await lock.steps.commit(batch, some_weights(), advantages={}, metrics=metrics, config={})
+async def commit(pool, lock, batch, metrics, weights=None):
+    await lock.steps.commit(batch, weights or some_weights(), advantages={}, metrics=metrics, config={})
     await publish(pool)
 
 
@@ -57,7 +57,7 @@ async def train_for_real(settings, *, learning_rate, reward, stale_engine=False,
             batch = await lock.window.take(1)
             metrics = learner.gradient(TrainBatch.from_groups(batch.groups, settings.reward))
             learner.update(learning_rate)
-            await commit(pool, lock, batch, metrics)
+            await commit(pool, lock, batch, metrics, replace(some_weights(), probe=learner.snapshot()))
         return await findings(pool)
 
 
@@ -76,6 +76,12 @@ async def test_an_engine_that_keeps_old_weights_is_named_as_a_logprob_gap(new_se
     found = await train_for_real(new_settings({"model": model}), learning_rate=3e-3, reward=noise, stale_engine=True)
     assert list(found) == ["logprob_gap"]
     assert "forgeway doctor" in found["logprob_gap"].advice
+
+
+async def test_too_low_a_learning_rate_is_named_as_a_policy_that_hardly_moves(new_settings, model):
+    found = await train_for_real(new_settings({"model": model}), learning_rate=1e-5, reward=noise)
+    assert list(found) == ["policy_hardly_moves"]
+    assert found["policy_hardly_moves"].change == ("train.learning_rate", 2e-5)
 
 
 async def test_the_same_run_with_a_sound_engine_and_rate_has_no_finding(new_settings, model):
@@ -103,14 +109,25 @@ async def test_tasks_that_never_repeat_are_named_as_no_signal(new_settings):
         assert 'reward.baseline = "domain"' in (await findings(pool))["no_signal"].advice
 
 
-async def test_a_policy_that_has_mastered_its_tasks_has_no_finding(pool):
+async def test_a_policy_that_has_mastered_its_tasks_is_told_only_that_its_groups_are_all_dropped(pool):
     async with pool.trainer_lock() as lock:
         for number in range(6):
             await score(pool, await open_group(pool, size=4), [0, 1, number > 2, number > 2])
             await step(pool, lock, entropy=0.4**number)
+        assert await findings(pool) == {}
         for _ in range(40):
             await score(pool, await open_group(pool), [1, 1])
-        assert await findings(pool) == {}
+        found = await findings(pool)
+    assert list(found) == ["all_groups_dropped"] and "mastered" in found["all_groups_dropped"].advice
+
+
+async def test_a_young_run_whose_groups_are_all_dropped_is_named_whatever_the_reasons(pool):
+    for rewards in ([0, 0], [1, 1], [1]):
+        await score(pool, await open_group(pool, size=len(rewards)), rewards)
+    evidence = (await findings(pool))["all_groups_dropped"].evidence
+    assert evidence.startswith("the last 3 groups were all dropped, 2 as no_signal, 1 as too_few")
+    await score(pool, await open_group(pool))
+    assert await findings(pool) == {}
 
 
 async def test_a_group_that_holds_the_window_is_named_as_a_straggler(new_settings):
