@@ -11,6 +11,7 @@ from hypothesis import settings as hypothesis_settings
 
 from forgeway.pool import EmbeddedPostgres, open_pool
 from forgeway.up.imports import long_lived_imports
+from tests.support.network import loopback_only  # noqa: F401 (a fixture)
 from tests.support.scripted_engine import ScriptedEngine
 from tests.support.stack import Gateway, make_settings, query
 
