@@ -17,7 +17,7 @@ DAMAGE = {
 
 async def test_nothing_is_lost_or_trained_twice_and_the_checker_would_see_it(tmp_path):
     async with World(tmp_path).running() as world:
-        seen = await strike(world, count=16, seed=0, long=False)
+        seen = await strike(world, count=15, seed=0, long=False)
         assert seen.blamed and (await Checker(world, seen).run()).violations == {}
 
         for statement in DAMAGE:

@@ -126,7 +126,7 @@ class World:
 
     async def goes_on(self):
         """Wait until a call made from now on has been trained on, and every process is back at its work."""
-        [(now,)] = await self.sql("SELECT now()")
+        [(now,)] = await self.sql("SELECT greatest(now(), max(created_at)) FROM _calls")  # the clock may step back
         while not await self._has_gone_on(now):
             await asyncio.sleep(0.15)
 
