@@ -4,21 +4,46 @@ Public are the names below, and those that the docs give for `forgeway.trainer` 
 module and name is private, and may change in any release.
 """
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from .errors import ForgewayError
 
 if TYPE_CHECKING:
+    # In the source tree, that folder lies beside this one.
+    from forgeway.adapters.launcher.api import (  # type: ignore[import-not-found]
+        Episode,
+        Evaluation,
+        TrainResult,
+        evaluate,
+        train,
+    )
+
     from .client import AsyncClient, Client, ControlError
 
 __version__ = "0.1.0"
-__all__ = ["AsyncClient", "Client", "ControlError", "ForgewayError"]
+__all__ = [
+    "AsyncClient",
+    "Client",
+    "ControlError",
+    "Episode",
+    "Evaluation",
+    "ForgewayError",
+    "TrainResult",
+    "evaluate",
+    "train",
+]
+
+_CLIENT_NAMES = ("AsyncClient", "Client", "ControlError")
 
 
 def __getattr__(name: str) -> Any:
-    # The clients are imported on first use, so that the trainer's code runs without their HTTP and JSON libraries.
+    # These are imported on first use, so that the trainer's code runs without their HTTP and JSON libraries.
     if name in __all__:
-        from . import client
-
-        return getattr(client, name)
+        module = "forgeway.client" if name in _CLIENT_NAMES else "forgeway.adapters.launcher.api"
+        return getattr(importlib.import_module(module), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,1 +1,1 @@
-"""`forgeway run` and `forgeway eval`: any agent program, on files of tasks. Private."""
+"""`forgeway run`, `forgeway eval` and their Python functions: any agent, on any tasks. Private."""

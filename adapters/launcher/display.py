@@ -28,7 +28,8 @@ class Display:
     def __init__(self) -> None:
         self.groups_planned = self.groups_done = self.running = self.scored = self.errors = 0
         self._rewards: deque[float] = deque(maxlen=100)
-        self._console = Console(highlight=False, soft_wrap=True)
+        # In a notebook, rich would make a separate output of each line.
+        self._console = Console(highlight=False, soft_wrap=True, force_jupyter=False)
         self._live = Live(console=self._console, auto_refresh=False, transient=True)
         self._printed_at = self._busy_at = time.monotonic()
         self._said: set[str] = set()
@@ -55,7 +56,7 @@ class Display:
         table = Table(*header, box=None, pad_edge=False)
         for row in rows:
             table.add_row(*map(_text, row))
-        (self._console if self._console.is_terminal else Console(width=1000)).print(table)
+        (self._console if self._console.is_terminal else Console(width=1000, force_jupyter=False)).print(table)
 
     def excluded(self, title: str, excluded: Mapping[str, Any]) -> None:
         """The share of calls that is left out of training, by reason."""

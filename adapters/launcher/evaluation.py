@@ -6,7 +6,7 @@ Invariant: an episode that ended in an error is left out of every mean. It never
 import asyncio
 import statistics
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from forgeway.intervals import CONFIDENCE, Estimate, compare, estimate
@@ -15,6 +15,21 @@ from ..verdict import Verdict
 from .display import Display
 from .session import Session
 from .tasks.files import Task
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluation:
+    """How one version did on the held-out tasks."""
+
+    version: int
+    reward: Estimate
+    """Over the tasks' mean rewards: `mean`, and its 95% interval from `low` to `high`."""
+    change: Estimate | None
+    """From the version that it is compared with, task by task. None for that version itself."""
+    errors: int
+    """Episodes that ended in an error, and are left out."""
+    domains: Mapping[str, Estimate] = field(repr=False)
+    """The reward of each domain."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +51,15 @@ class Scores:
 
     def errors(self, domain: str | None = None) -> int:
         return sum(len(verdicts) - len(_rewards(verdicts)) for _, verdicts in self._of_domain(domain))
+
+    def summary(self, *, baseline: "Scores") -> Evaluation:
+        return Evaluation(
+            version=self.version,
+            reward=self.reward(),
+            change=None if self is baseline else self.change_from(baseline),
+            errors=self.errors(),
+            domains={domain: self.reward(domain) for domain in self.domains},
+        )
 
     @property
     def domains(self) -> list[str]:

@@ -3,6 +3,7 @@
 Invariant: a stack that the launcher starts is stopped with it, and one that it finds is left running.
 """
 
+import asyncio
 import os
 import secrets
 import socket
@@ -22,6 +23,9 @@ from ..verdict import Verdict
 
 Status = Mapping[str, Any]
 
+EPISODE_REQUESTS = 8
+"""How many requests about episodes are sent at once. httpx's work for a request grows with its pool's connections."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Gateway:
@@ -37,10 +41,13 @@ class LauncherClient(AsyncClient):
         # The groups that we open accept rewards only with this token. Unlike the admin key, it is in no file and no
         # environment, where an agent could read it.
         self._http.headers[SCORER_HEADER] = secrets.token_hex(16)
+        self._episode_requests = asyncio.Semaphore(EPISODE_REQUESTS)
 
     async def post(self, episode_id: str, verdict: Verdict) -> Verdict:
         """Returns the verdict that was stored: the gateway fails an episode that met a fault of its own."""
-        answer = await self._send(finish(episode_id, verdict.reward, verdict.error, metadata=dict(verdict.metadata)))
+        request = finish(episode_id, verdict.reward, verdict.error, metadata=dict(verdict.metadata))
+        async with self._episode_requests:
+            answer = await self._send(request)
         self._open_episodes.answered(answer)
         return Verdict(error=answer["error"], metadata=verdict.metadata) if answer["error"] else verdict
 
@@ -62,7 +69,8 @@ class LauncherClient(AsyncClient):
         return await self._open_group(open_group(body, None, idempotency_key))
 
     async def group(self, group_id: str) -> dict[str, Any]:
-        return await self._send(Request("GET", f"/api/groups/{group_id}"))
+        async with self._episode_requests:
+            return await self._send(Request("GET", f"/api/groups/{group_id}"))
 
     async def episode(self, group_id: str, episode_id: str) -> Mapping[str, Any]:
         episodes: list[Mapping[str, Any]] = (await self.group(group_id))["episodes"]

@@ -1,14 +1,6 @@
-"""The flags that `run` and `eval` share, and the checks of the user's program.
+"""The flags that `run` and `eval` share."""
 
-Invariant: a mistake that can be seen in the command line is reported before anything starts.
-"""
-
-import re
-import shlex
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import replace
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -16,68 +8,57 @@ import typer
 from forgeway import ForgewayError
 
 from ..scaffolds import SCAFFOLDS
-from .argv import check_program, fill_placeholders, resolve_hook_programs, resolve_programs
-from .episode import Program
-from .tasks.files import Task
-
-MAX_ARGUMENT_BYTES = 131_000
-"""Linux refuses an argument or a variable of 128 KiB."""
+from .tasks.environments import is_environment
 
 Arguments = Annotated[
     list[str],
     typer.Argument(
-        metavar="TASKS... -- COMMAND...",
+        metavar="TASKS... [-- COMMAND...]",
         help="Task files (JSONL, JSON or CSV), each FILE or FILE:WEIGHT; then the agent's command, in which "
         "{prompt}, {prompt_file}, {episode} and {workdir} are replaced.",
     ),
+]
+Rollout = Annotated[
+    str | None,
+    typer.Option(metavar="MODULE:FUNCTION", help="A Python function that plays and scores, in place of a command."),
+]
+Fields = Annotated[
+    list[str] | None,
+    typer.Option("--field", metavar="FIELD=COLUMN", help="Names a column, as in prompt=question; may be repeated."),
 ]
 Scaffold = Annotated[str, typer.Option(help=f"How to connect the agent: {', '.join(SCAFFOLDS)}.")]
 Setup = Annotated[str | None, typer.Option(help="A shell command that prepares the episode's folder.")]
 Verify = Annotated[str | None, typer.Option(help="A shell command that scores the episode.")]
 Teardown = Annotated[str | None, typer.Option(help="A shell command that always runs last.")]
 Concurrency = Annotated[int, typer.Option(min=1, help="Episodes that run at once.")]
-Timeout = Annotated[float, typer.Option(min=0.01, help="Seconds after which the agent is stopped, and scored.")]
+Timeout = Annotated[float, typer.Option(min=0.01, help="Seconds after which the agent or function is stopped.")]
 HookTimeout = Annotated[float, typer.Option(min=0.01, help="Seconds after which a hook is stopped, as an error.")]
 MaxCalls = Annotated[int | None, typer.Option(min=1, help="Model calls that an episode may make.")]
 
 
-def split_arguments(arguments: Sequence[str], argv: Sequence[str]) -> tuple[Sequence[str], Sequence[str]]:
-    """The task files and the agent's command. The parser drops the `--` between them, so it is found in `argv`."""
+def split_arguments(
+    arguments: Sequence[str], argv: Sequence[str], *, has_rollout: bool
+) -> tuple[Sequence[str], Sequence[str]]:
+    """The tasks and the agent's command. The parser drops the `--` between them, so it is found in `argv`."""
     length = len(argv) - argv.index("--") - 1 if "--" in argv else 0
+    if length and has_rollout:
+        raise ForgewayError("--rollout takes the place of the agent's command; leave one of them out")
+    if not length and (has_rollout or all(map(is_environment, arguments))):
+        return arguments, []
     if not 0 < length < len(arguments):
         missing = "task file" if length else "agent command"
-        raise ForgewayError(f"there is no {missing}; write it as: tasks.jsonl --verify ./verify.sh -- agent {{prompt}}")
+        raise ForgewayError(
+            f"there is no {missing}; write it as: tasks.jsonl --verify ./verify.sh -- agent {{prompt}}, "
+            "or as: tasks.jsonl --rollout MODULE:FUNCTION"
+        )
     return arguments[:-length], arguments[-length:]
 
 
-def prepare_program(program: Program, tasks: Sequence[Task], *, needs_verifier: bool = True) -> Program:
-    """Checks the program against every task, and returns it with absolute paths, as episodes run it."""
-    if program.scaffold not in SCAFFOLDS:
-        raise ForgewayError(f"there is no scaffold {program.scaffold!r}; use one of {', '.join(SCAFFOLDS)}")
-    if needs_verifier and not program.verify:
-        raise ForgewayError(
-            "episodes need a score; add --verify with a command that exits 0 for success, such as "
-            "'forgeway verify answer', or 'exit $FORGE_AGENT_EXIT' if the agent checks its own work"
-        )
-    start = Path.cwd()
-    setup, verify, teardown = (
-        hook and resolve_hook_programs(hook, start) for hook in (program.setup, program.verify, program.teardown)
-    )
-    agent = resolve_programs(program.agent, start)
-    check_program(agent[0], "the agent", may_appear=bool(setup) or any("PATH" in task.env for task in tasks))
-    for flag, hook in (("--setup", setup), ("--verify", verify), ("--teardown", teardown)):
-        with suppress(ValueError, IndexError):
-            first = shlex.split(hook or "")[0]
-            if re.fullmatch(r"[\w./ -]*/[\w.-]+", first):
-                check_program(first, f"the {flag} program", may_appear=bool(setup) and flag != "--setup")
-    for task in tasks:
-        _check_lengths(agent, task)
-    return replace(program, agent=agent, setup=setup, verify=verify, teardown=teardown)
-
-
-def _check_lengths(agent: Sequence[str], task: Task) -> None:
-    filled = fill_placeholders(agent, {"prompt": task.prompt, "prompt_file": "", "episode": "", "workdir": ""})
-    if any(len(argument.encode(errors="replace")) > MAX_ARGUMENT_BYTES for argument in filled):
-        raise ForgewayError(f"{task.where}: the prompt is too long for a command line; pass {{prompt_file}} instead")
-    if name := next((name for name, value in task.env.items() if len(value.encode()) > MAX_ARGUMENT_BYTES), None):
-        raise ForgewayError(f"{task.where}: {name} in `env` is too long for a variable; have --setup write a file")
+def parse_fields(assignments: Sequence[str] | None) -> dict[str, str]:
+    fields = {}
+    for assignment in assignments or ():
+        field, _, column = (part.strip() for part in assignment.partition("="))
+        if not field or not column:
+            raise ForgewayError(f"--field {assignment!r} is not FIELD=COLUMN; write it as in --field prompt=question")
+        fields[field] = column
+    return fields

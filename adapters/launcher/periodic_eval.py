@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from forgeway import ForgewayError
 
-from .evaluation import Scores, score, show
+from .evaluation import Evaluation, Scores, score, show
 from .session import POLL_SECONDS, Session
 from .tasks.files import Task
 
@@ -27,10 +27,12 @@ class PeriodicEval:
     gate: bool
 
 
-async def evaluate_while_training(session: Session, config: PeriodicEval, training_done: asyncio.Event) -> None:
+async def evaluate_while_training(
+    session: Session, config: PeriodicEval, training_done: asyncio.Event
+) -> list[Evaluation]:
     """Returns once `training_done` is set and the last version has been evaluated."""
     evaluate = _gate_versions if config.gate else _evaluate_periodically
-    await evaluate(session, config, training_done)
+    return await evaluate(session, config, training_done)
 
 
 async def wait_for_release(session: Session) -> None:
@@ -40,10 +42,13 @@ async def wait_for_release(session: Session) -> None:
         await asyncio.sleep(POLL_SECONDS / 2)
 
 
-async def _evaluate_periodically(session: Session, config: PeriodicEval, training_done: asyncio.Event) -> None:
+async def _evaluate_periodically(
+    session: Session, config: PeriodicEval, training_done: asyncio.Event
+) -> list[Evaluation]:
     step = session.status["step"]
     (first,) = await score(session, config.tasks, [session.status["version"]], config.samples)
     latest = first
+    evaluations = [first.summary(baseline=first)]
     show(session.display, [first], baseline=first)
     while True:
         # Read before the status, so that the last round sees the last version.
@@ -55,14 +60,16 @@ async def _evaluate_periodically(session: Session, config: PeriodicEval, trainin
         if due and status["version"] != latest.version:
             step = status["step"]
             (latest,) = await score(session, config.tasks, [status["version"]], config.samples)
+            evaluations.append(latest.summary(baseline=first))
             show(session.display, [latest], baseline=first)
         if last:
-            return
+            return evaluations
         await asyncio.sleep(POLL_SECONDS)
 
 
-async def _gate_versions(session: Session, config: PeriodicEval, training_done: asyncio.Event) -> None:
+async def _gate_versions(session: Session, config: PeriodicEval, training_done: asyncio.Event) -> list[Evaluation]:
     scored: dict[int, Scores] = {}
+    evaluations: list[Evaluation] = []
     await wait_for_release(session)  # a run that was killed may have left a promotion under way
     while True:
         last = training_done.is_set()
@@ -70,11 +77,12 @@ async def _gate_versions(session: Session, config: PeriodicEval, training_done: 
         live, candidate = release["live"], release["ready"]
         if candidate is None:
             if last:
-                return
+                return evaluations
             await asyncio.sleep(POLL_SECONDS)
             continue
         wanted = [version for version in (live, candidate) if version not in scored]
         scored |= {scores.version: scores for scores in await score(session, config.tasks, wanted, config.samples)}
+        evaluations += [scored[version].summary(baseline=scored[live]) for version in wanted]
         show(session.display, [scored[live], scored[candidate]], baseline=scored[live])
         serving = await _promote_or_roll_back(session, scored[live], scored[candidate])
         scored = {candidate: scored[candidate]} if serving == candidate else {}

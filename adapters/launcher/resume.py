@@ -122,6 +122,9 @@ class ResumeState:
     def rescored(self) -> int:
         return sum(group.rescored for group in self._latest.values())
 
+    def total(self) -> DomainSummary:
+        return _summarize(sorted(self._latest.values(), key=lambda group: group.epoch), self.rested.total())
+
     def summaries(self) -> dict[str, DomainSummary]:
         domains = defaultdict(list)
         for group in sorted(self._latest.values(), key=lambda group: group.epoch):
@@ -140,5 +143,5 @@ def _summarize(groups: Sequence[GroupRecord], rested: int) -> DomainSummary:
         reward=statistics.fmean(rewards) if rewards else None,
         always_solved=sum(reward > 0 for reward in equal) / len(latest) if latest else None,
         never_solved=sum(reward <= 0 for reward in equal) / len(latest) if latest else None,
-        rested=rested / (rested + len(groups)),
+        rested=rested / max(rested + len(groups), 1),
     )

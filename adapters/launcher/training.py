@@ -14,14 +14,14 @@ from dataclasses import dataclass
 from forgeway import ControlError, ForgewayError
 
 from ..verdict import Verdict
-from .argv import hook_files
 from .checks.run_lock import run_lock
-from .checks.verifier import edited_files, fingerprint
+from .checks.verifier import edited_files
+from .evaluation import Evaluation
 from .gateway import Status
 from .periodic_eval import PeriodicEval, evaluate_while_training, wait_for_release
 from .resume import DomainSummary, GroupRecord, ResumeState
 from .session import POLL_SECONDS, Session
-from .tasks.files import TaskFile, all_tasks
+from .tasks.files import Task, TaskFile, all_tasks
 from .tasks.schedule import ScheduledTask, groups_per_file, schedule
 
 TRAINER_GRACE_SECONDS = 5
@@ -32,32 +32,60 @@ _NEVER_TRAINED = {"grammar", "pinned", "other_model", "upstream", "bad_logprobs"
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    run: str
-    """A digest of the agent's command and the hooks, as typed. A run with the same digest resumes."""
     files: Sequence[TaskFile]
     epochs: int
     group_size: int | None
     rest_epochs: int
     restart: bool
-    periodic_eval: PeriodicEval | None
+    eval_tasks: Sequence[Task]
+    eval_every: int
+    samples: int
+    gate: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainResult:
+    """Where a run stands. The counts and the reward include what it did before it was resumed."""
+
+    step: int
+    version: int
+    """The version that is live."""
+    groups: int = 0
+    trained: int = 0
+    """How many of the groups were trained on. Most others had equal rewards, and so nothing to teach."""
+    errors: int = 0
+    """Episodes that ended in an error."""
+    reward: float | None
+    """The mean over the scored training episodes."""
+    evaluations: Sequence[Evaluation] = ()
+    """Those that this call made, in order."""
 
 
 def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
 
 
-async def train(session: Session, plan: Plan) -> None:
-    if plan.periodic_eval and plan.periodic_eval.gate and (await session.client.release())["promote"] != "manual":
+def _run_name(session: Session) -> str:
+    """A run with the same name resumes."""
+    return digest(*session.options.executor.identity)
+
+
+async def train(session: Session, plan: Plan) -> TrainResult:
+    if plan.gate and (await session.client.release())["promote"] != "manual":
         raise ForgewayError('--gate needs a gateway that waits for it; restart that with gateway.promote = "manual"')
     # Named after the tasks and not their files, so that machines may split a run by giving it different tasks.
-    lock = digest(plan.run, sorted(task.key for task in all_tasks(plan.files)))
+    lock = digest(_run_name(session), sorted(task.key for task in all_tasks(plan.files)))
     async with run_lock(session, lock, _step_limit(session)):
         run = _TrainingRun(session, plan, lock, await _fail_interrupted(session, plan, lock))
         session.training = True
         training_done = asyncio.Event()
         async with asyncio.TaskGroup() as work:
-            if plan.periodic_eval:
-                work.create_task(evaluate_while_training(session, plan.periodic_eval, training_done))
+            evaluating = None
+            if plan.eval_tasks:
+                config = PeriodicEval(
+                    tasks=plan.eval_tasks, samples=plan.samples, every=plan.eval_every, gate=plan.gate
+                )
+                evaluating = work.create_task(evaluate_while_training(session, config, training_done))
             feeding = work.create_task(run.feed())
             while not feeding.done() and not run.at_last_step(session.status):
                 await asyncio.wait([feeding], timeout=POLL_SECONDS)
@@ -66,6 +94,7 @@ async def train(session: Session, plan: Plan) -> None:
             await wait_for_release(session)
             training_done.set()
         await run.print_summary()
+        return run.result(evaluating.result() if evaluating else [])
 
 
 def _step_limit(session: Session) -> int | None:
@@ -76,7 +105,7 @@ def _step_limit(session: Session) -> int | None:
 async def _history(session: Session, plan: Plan) -> list[GroupRecord]:
     """The stored groups of these tasks alone: the same command may be run on other files, even at the same time."""
     keys = {task.key for task in all_tasks(plan.files)}
-    groups = await session.client.groups_of(plan.run)
+    groups = await session.client.groups_of(_run_name(session))
     return [GroupRecord.from_group(group) for group in groups if group["metadata"]["row"] in keys]
 
 
@@ -99,8 +128,8 @@ class _TrainingRun:
         self._session = session
         self._plan = plan
         self._lock = lock
-        self._progress = ResumeState(plan.run, history, restart=plan.restart)
-        self._verifier_files = hook_files(session.options.program.verify or "")
+        self._progress = ResumeState(_run_name(session), history, restart=plan.restart)
+        self._executor = session.options.executor
         self._verifier = next((group.verifier for group in reversed(history) if group.verifier), {})
         self._display = session.display
         self._running: dict[str, asyncio.Task[None]] = {}
@@ -115,6 +144,7 @@ class _TrainingRun:
 
     async def feed(self) -> None:
         self._print_plan()
+        await self._warn_of_small_window()
         self._notice_edited_verifier()
         async with asyncio.TaskGroup() as running:
             for scheduled in schedule(self._plan.files, self._plan.epochs):
@@ -144,11 +174,12 @@ class _TrainingRun:
         self._running[scheduled.task.key] = running.create_task(self._record(scheduled, metadata, group_id, episodes))
 
     def _notice_edited_verifier(self) -> None:
-        before, self._verifier = self._verifier, fingerprint(self._verifier_files)
+        before, self._verifier = self._verifier, self._executor.fingerprint()
         if edited := edited_files(before, self._verifier):
             self._display.say(
-                f"warning: the verifier has changed since this run's last group: {', '.join(edited)} was edited. "
-                "The earlier rewards stand; `forgeway rescore` corrects them, and --restart plays their tasks again"
+                f"warning: {self._executor.scorer} has changed since this run's last group: {', '.join(edited)} was "
+                "edited. The earlier rewards stand; `forgeway rescore` corrects them, and --restart plays their tasks "
+                "again"
             )
 
     async def _record(
@@ -185,6 +216,27 @@ class _TrainingRun:
         if done := self._progress.groups_done:
             self._display.say(f"resuming after {done} groups; --restart starts over")
 
+    async def _warn_of_small_window(self) -> None:
+        in_force = (await self._session.client.settings())["values"]
+        capacity, size = in_force["window.capacity"], self._plan.group_size or in_force["window.group_size"]
+        if (wanted := self._session.options.concurrency) > capacity * size:
+            self._display.say(
+                f"warning: at most {capacity * size} training episodes run at once, not {wanted}, because the window "
+                f"holds {capacity} groups of {size}; raise window.capacity, which also lets the samples grow staler"
+            )
+
+    def result(self, evaluations: Sequence[Evaluation]) -> TrainResult:
+        total, status = self._progress.total(), self._session.status
+        return TrainResult(
+            step=status["step"],
+            version=status["version"],
+            groups=total.groups,
+            trained=total.trained,
+            errors=total.errors,
+            reward=total.reward,
+            evaluations=evaluations,
+        )
+
     async def print_summary(self) -> None:
         session, progress, say = self._session, self._progress, self._display.say
         progress.record(await _history(session, self._plan))
@@ -194,7 +246,7 @@ class _TrainingRun:
             ["domain", "groups", "trained", "errors", "reward", "always solved", "never solved", "rested"],
             (_summary_row(domain, summary) for domain, summary in progress.summaries().items()),
         )
-        excluded = await session.client.excluded("run", self._plan.run)
+        excluded = await session.client.excluded("run", _run_name(session))
         self._display.excluded("not trained on", excluded)
         if progress.rescored:
             say(f"{progress.rescored} rewards are not the verifier's, but corrections; the view `rescores` has them")

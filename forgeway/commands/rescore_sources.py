@@ -6,10 +6,8 @@ Invariant: a value that is not a finite number is an error that names its line o
 import csv
 import inspect
 import io
-import pkgutil
-import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import aclosing, suppress
 from pathlib import Path
 from typing import Any
@@ -18,6 +16,7 @@ from .. import jsontext, textfiles
 from ..errors import ForgewayError
 from ..pool import Correction, Pool, Record, Selection
 from ..types import LARGEST_REWARD
+from ..up.imports import load_function
 from .export_rows import branch_rows
 
 
@@ -68,7 +67,7 @@ def _correction(row: textfiles.Record, reason: str) -> Correction:
 
 async def from_function(pool: Pool, name: str, selection: Selection, reason: str) -> list[Correction]:
     """An episode for which the function returns None keeps its reward."""
-    function = _load(name)
+    function = load_function(name)
     corrections = []
     group: Record | None = None
     async with aclosing(pool.records.stream(selection, tokens=False)) as stream:
@@ -100,20 +99,6 @@ def _not_the_agents(calls: Sequence[Record]) -> tuple[str, ...]:
     """A judge or a simulated user on a pinned version is not the agent, unless the agent made no other call."""
     others = ("pinned", "other_model")
     return ("other_model",) if all(call["excluded"] in others for call in calls) else others
-
-
-def _load(name: str) -> Callable[[Record], Any]:
-    sys.path.append(str(Path.cwd()))
-    try:
-        function: Callable[[Record], Any] = pkgutil.resolve_name(name)
-        if not callable(function):
-            raise TypeError("it is not a function")
-    except Exception as error:
-        raise ForgewayError(
-            f"cannot load {name} ({type(error).__name__}: {error}); write MODULE:FUNCTION, "
-            "and put the module in this folder or on PYTHONPATH"
-        ) from None
-    return function
 
 
 def _reward(value: Any) -> float:

@@ -1,8 +1,14 @@
-"""Importing large libraries quickly. Private."""
+"""Importing large libraries quickly, and the user's own functions by name. Private."""
 
 import gc
-from collections.abc import Iterator
+import pkgutil
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ..errors import ForgewayError
 
 
 @contextmanager
@@ -17,3 +23,19 @@ def long_lived_imports() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+
+
+def load_function(name: str) -> Callable[..., Any]:
+    """`name` is `MODULE:FUNCTION`. The module may be installed, or lie in the current folder."""
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        function: Callable[..., Any] = pkgutil.resolve_name(name)
+        if not callable(function):
+            raise TypeError("it is not a function")
+    except Exception as error:
+        raise ForgewayError(
+            f"cannot load {name} ({type(error).__name__}: {error}); write MODULE:FUNCTION, "
+            "and put the module in this folder or on PYTHONPATH"
+        ) from None
+    return function

@@ -17,7 +17,7 @@ from forgeway import ForgewayError
 from forgeway.commands.terminal import printable
 
 from ...verdict import ERROR_EXIT, Verdict
-from ..process import ProcessResult
+from ..program.process import ProcessResult
 from .agent_files import AgentFiles
 
 SAME_CRASHES = 8

@@ -1,4 +1,4 @@
-"""Reads task files.
+"""Reads task files, and checks each row, wherever it came from.
 
 Invariants:
 - Every row is checked before any episode starts.
@@ -8,12 +8,11 @@ Invariants:
 import hashlib
 import json
 import logging
-import math
 import re
 import sys
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +20,10 @@ from forgeway.datafiles import TooLarge, open_data
 from forgeway.errors import ForgewayError
 from forgeway.textfiles import BadLine
 
+from ..rollout import Rollout
 from .formats import read_rows, uncompressed_name
 from .prompts import prompt_messages, prompt_text
+from .values import as_json
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ class Task:
     id: str
     domain: str
     prompt: str
-    """As one text, even if the row has a list of messages."""
+    """As one text, even if the row has a list of messages. It and `env` are empty unless the agent is a program."""
     env: Mapping[str, str]
     row: Mapping[str, Any]
     """Every field, for the hooks."""
@@ -46,6 +47,10 @@ class Task:
     """A hash of the domain and the row. Identical rows are numbered."""
     where: str
     """The file and the line, for messages."""
+    original: Mapping[str, Any] | None = None
+    """The row with its Python values, if it came from Python."""
+    rollout: Rollout | None = None
+    """The function that plays it, if it came from an environment."""
 
     @property
     def messages(self) -> list[dict[str, Any]]:
@@ -55,52 +60,45 @@ class Task:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TaskFile:
-    path: Path
+    path: Path | str
+    """For tasks that came from no file, a name."""
     weight: float | None
     tasks: Sequence[Task]
 
 
-def read_task_files(arguments: Sequence[str]) -> list[TaskFile]:
-    """Each argument is `FILE` or `FILE:WEIGHT`."""
-    files = [read_task_file(*_split_weight(argument)) for argument in arguments]
-    seen: dict[tuple[str, str], Task] = {}
-    for task in all_tasks(files):
-        if (first := seen.setdefault((task.domain, task.id), task)) is not task:
-            raise ForgewayError(
-                f"{task.where}: the task {task.id!r} of the domain {task.domain!r} is also at {first.where}; "
-                "give each task an id of its own, and each file once"
-            )
-    return files
+@dataclass(frozen=True, kw_only=True)
+class RowFormat:
+    for_program: bool
+    """A program needs a `prompt`, and may have an `env`. A function makes of a row what it likes."""
+    fields: Mapping[str, str] = field(default_factory=dict)
+    """The column that holds each field, where it has another name."""
+    from_python: bool = False
+
+
+PROGRAM_ROWS = RowFormat(for_program=True)
 
 
 def all_tasks(files: Sequence[TaskFile]) -> list[Task]:
     return [task for file in files for task in file.tasks]
 
 
-def read_task_file(path: Path, weight: float | None = None) -> TaskFile:
-    tasks: list[Task] = []
-    problems: list[str] = []
-    repeats: Counter[str] = Counter()
+def read_task_file(path: Path, weight: float | None = None, row_format: RowFormat = PROGRAM_ROWS) -> TaskFile:
+    def placed_rows() -> Iterator[tuple[str, object]]:
+        try:
+            for place, row in read_rows(file, path):
+                yield f"{path} {place}", row
+        except BadLine as error:
+            raise _Unreadable(f"{path} {error}") from None
+
     default_domain = _INVALID_IN_ARGV.sub("\ufffd", uncompressed_name(path).stem)
     try:
         with open_data(path, max_bytes=MAX_FILE_BYTES) as file:
-            for place, row in read_rows(file, path):
-                try:
-                    tasks.append(_parse_task(row, f"{path} {place}", default_domain, repeats))
-                except ValueError as error:
-                    problems.append(f"{path} {place}: {error}")
-                if len(problems) == _PROBLEMS_SHOWN:
-                    problems.append("and perhaps more below")
-                    break
-    except BadLine as error:
-        problems.append(f"{path} {error}")
+            tasks = parse_rows(placed_rows(), default_domain, row_format)
     except TooLarge:
         raise ForgewayError(f"{path} is over 1 GiB; keep large inputs in files of their own for --setup") from None
-    if problems:
-        raise ForgewayError("\n".join(problems))
     if not tasks:
         raise ForgewayError(f'{path} has no task; write one a line, such as {{"prompt": "Say hello."}}')
-    if joined := next((task for task in tasks if len(task.messages) > 1), None):
+    if row_format.for_program and (joined := next((task for task in tasks if len(task.messages) > 1), None)):
         log.warning(
             "%s is the first prompt with several messages. {prompt} joins them into one text; to keep their roles, "
             "have the agent read the file that FORGE_MESSAGES_FILE names",
@@ -109,44 +107,81 @@ def read_task_file(path: Path, weight: float | None = None) -> TaskFile:
     return TaskFile(path=path, weight=weight, tasks=tasks)
 
 
-def _split_weight(argument: str) -> tuple[Path, float | None]:
-    name, colon, written = argument.rpartition(":")
-    if not colon or Path(argument).exists() or not Path(name).is_file():
-        return Path(argument), None
+class _Unreadable(Exception):
+    """No more rows can be read."""
+
+
+def parse_rows(rows: Iterable[tuple[str, object]], default_domain: str, row_format: RowFormat) -> list[Task]:
+    """Each row comes after its place, for messages. The first few bad ones are reported together."""
+    tasks: list[Task] = []
+    problems: list[str] = []
+    repeats: Counter[str] = Counter()
     try:
-        weight = float(written)
-    except ValueError:
-        weight = math.nan
-    if not 0 < weight < math.inf:
-        raise ForgewayError(f"the weight in {argument} must be a number above 0, as in {name}:2 or {name}:0.5")
-    return Path(name), weight
+        for where, row in rows:
+            try:
+                tasks.append(_parse_task(row, where, default_domain, row_format, repeats))
+            except ValueError as error:
+                problems.append(f"{where}: {error}")
+            if len(problems) == _PROBLEMS_SHOWN:
+                problems.append("and perhaps more below")
+                break
+    except _Unreadable as error:
+        problems.append(str(error))
+    if problems:
+        raise ForgewayError("\n".join(problems))
+    return tasks
 
 
-def _parse_task(value: object, where: str, default_domain: str, repeats: Counter[str]) -> Task:
-    if not isinstance(value, dict):
+def _parse_task(value: object, where: str, default_domain: str, row_format: RowFormat, repeats: Counter[str]) -> Task:
+    if not isinstance(value, Mapping):
         raise ValueError('a task must be an object, such as {"prompt": "Say hello."}')
+    given = _with_fields(value, row_format.fields)
+    plain = as_json(given) if row_format.from_python else given
     # Interned, or each row of JSONL would hold its own copy of every field's name.
-    row = {sys.intern(_field_name(key)): item for key, item in value.items()}
-    if len(row) < len(value):
+    row = {sys.intern(_field_name(key)): item for key, item in plain.items()}
+    if len(row) < len(given):
         raise ValueError("a field appears twice, in different case; remove one")
-    prompt = "" if row.get("prompt") is None else prompt_text(prompt_messages(row["prompt"]))
-    if not prompt.strip():
-        raise ValueError(f"`prompt` is missing or empty (the row has {', '.join(map(repr, row))[:200] or 'no field'})")
+    prompt = _parse_prompt(row) if row_format.for_program else ""
     domain = _name_field(row, "domain") or default_domain
     key = hashlib.sha256(json.dumps([domain, row], sort_keys=True).encode()).hexdigest()[:16]
     repeats[key] += 1
     if repeats[key] > 1:
         key += f"-{repeats[key]}"
-    task = Task(
+    env = _parse_env(row.get("env")) if row_format.for_program else {}
+    return Task(
         id=_name_field(row, "id") or key,
         domain=domain,
-        prompt=_check_characters(prompt, "`prompt`"),
-        env=_parse_env(row.get("env")),
-        row=row,
+        prompt=prompt,
+        env=env,
+        row=row | {"env": env} if row_format.for_program and row.get("env") else row,
         key=key,
         where=where,
+        original=given if row_format.from_python else None,
     )
-    return replace(task, row=row | {"env": task.env}) if row.get("env") else task
+
+
+def _with_fields(row: Mapping[str, Any], fields: Mapping[str, str]) -> dict[str, Any]:
+    """The row, with each of the named columns under its field's name too."""
+    named = {}
+    for name, column in fields.items():
+        # The headers of a CSV file are read in lower case.
+        found = next((spelling for spelling in (column, column.lower()) if spelling in row), None)
+        if found is None:
+            raise ValueError(f"there is no column {column!r} for --field {name}={column} ({_columns(row)})")
+        named[name] = row[found]
+    return {**row, **named}
+
+
+def _parse_prompt(row: Mapping[str, Any]) -> str:
+    prompt = "" if row.get("prompt") is None else prompt_text(prompt_messages(row["prompt"]))
+    if not prompt.strip():
+        advice = "" if "prompt" in row or not row else "; if another column holds it, pass --field prompt=COLUMN"
+        raise ValueError(f"`prompt` is missing or empty ({_columns(row)}){advice}")
+    return _check_characters(prompt, "`prompt`")
+
+
+def _columns(row: Mapping[str, Any]) -> str:
+    return f"the row has {', '.join(map(repr, row))[:200] or 'no field'}"
 
 
 def _field_name(key: str) -> str:
@@ -155,15 +190,15 @@ def _field_name(key: str) -> str:
     return name if name in _KNOWN_FIELDS else key
 
 
-def _name_field(row: Mapping[str, Any], field: str) -> str:
-    value = row.get(field)
+def _name_field(row: Mapping[str, Any], which: str) -> str:
+    value = row.get(which)
     if value is None:
         return ""
     if isinstance(value, bool) or not isinstance(value, str | int | float):
-        raise ValueError(f"`{field}` must be text or a number")
+        raise ValueError(f"`{which}` must be text or a number")
     if len(name := str(value).strip()) > MAX_NAME_LENGTH:
-        raise ValueError(f"`{field}` has over {MAX_NAME_LENGTH} characters; shorten it")
-    return _check_characters(name, f"`{field}`")
+        raise ValueError(f"`{which}` has over {MAX_NAME_LENGTH} characters; shorten it")
+    return _check_characters(name, f"`{which}`")
 
 
 def _parse_env(env: object) -> dict[str, str]:

@@ -10,13 +10,13 @@ from types import SimpleNamespace
 import pytest
 
 from forgeway import ForgewayError
-from forgeway.adapters.launcher.argv import hook_files
 from forgeway.adapters.launcher.checks import run_lock as locking
 from forgeway.adapters.launcher.checks.agent_files import AgentFiles
 from forgeway.adapters.launcher.checks.verifier import SAME_CRASHES, FirstVerifiers, verdict_of
 from forgeway.adapters.launcher.display import Display
 from forgeway.adapters.launcher.gateway import LauncherClient
-from forgeway.adapters.launcher.process import ProcessResult, Stage
+from forgeway.adapters.launcher.program.argv import hook_files
+from forgeway.adapters.launcher.program.process import ProcessResult, Stage
 from forgeway.adapters.verdict import Verdict
 from forgeway.pool import Correction, open_pool
 from forgeway.settings import as_environment, load_settings

@@ -9,9 +9,10 @@ import tempfile
 
 import pytest
 
-from forgeway.adapters.launcher.episode import EpisodeRunner, Program
+from forgeway.adapters.launcher.program.episode import EpisodeRunner, Program
 from forgeway.adapters.launcher.reaper import connection, folders
-from forgeway.adapters.launcher.tasks.files import read_task_files
+from forgeway.adapters.launcher.rollout import Episode
+from forgeway.adapters.launcher.tasks.sources import read_sources
 from tests.support.launching import AGENT, episodes_of, is_alive, write_tasks
 from tests.support.stack import command_line, environment_of
 
@@ -27,8 +28,10 @@ def play(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(temporary))
     monkeypatch.setattr(connection, "RESUME_SECONDS", 0.05)
     (tmp_path / "pids").touch()
-    (task,) = read_task_files([str(write_tasks(tmp_path, ["a"]))])[0].tasks
-    episode = {"id": "ep_1", "base_url": "http://127.0.0.1:1/v1", "api_key": "key"}
+    (task,) = read_sources([str(write_tasks(tmp_path, ["a"]))])[0].tasks
+    episode = Episode(
+        id="ep_1", group_id="g", base_url="http://127.0.0.1:1/v1", api_key="key", model="policy", context_limit=100
+    )
 
     async def run(runner):
         try:
@@ -39,7 +42,7 @@ def play(tmp_path, monkeypatch):
 
     def play(agent, verify="true", setup=None, timeout=60):
         program = Program(["sh", "-c", agent], "sdk", setup, verify, 'echo >> "$OUT/down"', timeout, timeout)
-        runner = EpisodeRunner(program, task, episode, "policy", 100, {"PATH": os.defpath, "OUT": str(tmp_path)})
+        runner = EpisodeRunner(program, task, episode, {"PATH": os.defpath, "OUT": str(tmp_path)})
         outcome = asyncio.run(run(runner))
         assert (tmp_path / "down").read_text() == "\n"
         assert not any(is_alive(int(pid)) for pid in (tmp_path / "pids").read_text().split())

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from forgeway.adapters.launcher.argv import fill_placeholders, resolve_hook_programs, resolve_programs
+from forgeway.adapters.launcher.program.argv import fill_placeholders, resolve_hook_programs, resolve_programs
 from forgeway.adapters.launcher.resume import GroupRecord, ResumeState
 from forgeway.adapters.launcher.tasks.files import Task, TaskFile
 from forgeway.adapters.launcher.tasks.schedule import ScheduledTask, schedule

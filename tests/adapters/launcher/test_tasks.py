@@ -14,7 +14,8 @@ from pyarrow import parquet
 
 from forgeway import ForgewayError, textfiles
 from forgeway.adapters.launcher.tasks import files as module
-from forgeway.adapters.launcher.tasks.files import read_task_file, read_task_files
+from forgeway.adapters.launcher.tasks.files import read_task_file
+from forgeway.adapters.launcher.tasks.sources import read_sources
 
 ROWS = [
     {"id": "a", "prompt": 'Say "Grüße", twice;\nthen {stop} $(now)', "answer": "1"},
@@ -144,12 +145,12 @@ def test_rows_without_an_id_keep_theirs_when_the_file_is_reordered(tmp_path):
 def test_files_take_weights_and_may_not_repeat_a_task(tmp_path):
     (tmp_path / "a:b.jsonl").write_text(JSONL)
     name = str(tmp_path / "a:b.jsonl")
-    assert [read_task_files([argument])[0].weight for argument in (name, f"{name}:0.5")] == [None, 0.5]
+    assert [read_sources([argument])[0].weight for argument in (name, f"{name}:0.5")] == [None, 0.5]
     for weight in ("0", "-1", "nan", "heavy"):
         with pytest.raises(ForgewayError, match="must be a number above 0"):
-            read_task_files([f"{name}:{weight}"])
+            read_sources([f"{name}:{weight}"])
     with pytest.raises(ForgewayError, match=r"the task 'a' .* is also at .* line 1"):
-        read_task_files([name, name])
+        read_sources([name, name])
 
 
 def test_a_file_past_the_limit_is_refused_unread(tmp_path):

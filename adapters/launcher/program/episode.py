@@ -19,16 +19,17 @@ from typing import Any, Self
 
 from forgeway import jsontext
 
-from ..scaffolds import SCAFFOLDS, Connection
-from ..verdict import Verdict, read_reward_file
+from ...scaffolds import SCAFFOLDS, Connection
+from ...verdict import Verdict, read_reward_file
+from ..checks.agent_files import AgentFiles
+from ..checks.verifier import verdict_of
+from ..reaper import folders
+from ..reaper.connection import ReaperConnection
+from ..rollout import Episode
+from ..tasks.files import Task
 from . import environment
 from .argv import fill_placeholders
-from .checks.agent_files import AgentFiles
-from .checks.verifier import verdict_of
 from .process import ProcessResult, Stage
-from .reaper import folders
-from .reaper.connection import ReaperConnection
-from .tasks.files import Task
 
 NO_VERIFIER = "there is no --verify to score it"
 
@@ -52,10 +53,7 @@ class EpisodeRunner:
 
     program: Program
     task: Task
-    episode: Mapping[str, Any]
-    """As the gateway opened it, with `id`, `base_url` and `api_key`."""
-    model: str
-    context_limit: int
+    episode: Episode
     inherited: Mapping[str, str]
     results: list[ProcessResult] = field(default_factory=list)
     variables: dict[str, str] = field(default_factory=dict)
@@ -82,18 +80,20 @@ class EpisodeRunner:
         (self._shared / "messages.json").write_bytes(jsontext.dumps(self.task.messages))
         row = json.dumps(self.task.row, ensure_ascii=False)
         (self._private / "task.json").write_bytes(row.encode("utf-8", "backslashreplace"))
-        base_url, api_key = self.episode["base_url"], self.episode["api_key"]
-        connection = Connection(base_url, api_key, self.model, self.context_limit, self._shared / "config")
+        episode = self.episode
+        connection = Connection(
+            episode.base_url, episode.api_key, episode.model, episode.context_limit, self._shared / "config"
+        )
         self.variables = {
             **self.task.env,
             **SCAFFOLDS[self.program.scaffold](connection),
-            "FORGE_EPISODE": self.episode["id"],
-            "FORGE_BASE_URL": base_url,
-            "FORGE_API_KEY": api_key,
+            "FORGE_EPISODE": episode.id,
+            "FORGE_BASE_URL": episode.base_url,
+            "FORGE_API_KEY": episode.api_key,
             "FORGE_WORKDIR": str(self._workdir),
             "FORGE_ENV_FILE": str(self._env_file),
             "FORGE_MESSAGES_FILE": str(self._shared / "messages.json"),
-            "FORGE_CONTEXT_LIMIT": str(self.context_limit),
+            "FORGE_CONTEXT_LIMIT": str(episode.context_limit),
         }
         environment.write_env_file(self._env_file, self.variables)
 
@@ -121,7 +121,7 @@ class EpisodeRunner:
         values = {
             "prompt": self.task.prompt,
             "prompt_file": str(self._shared / "prompt.txt"),
-            "episode": self.episode["id"],
+            "episode": self.episode.id,
             "workdir": str(self._workdir),
         }
         argv = fill_placeholders(self.program.agent, values)
@@ -152,7 +152,7 @@ class EpisodeRunner:
 
     def _request(self, argv: Sequence[str], base: Mapping[str, str], timeout: float) -> dict[str, Any]:
         """What the reaper needs to start one process."""
-        proxy_exemption = environment.without_proxy(base, self.episode["base_url"])
+        proxy_exemption = environment.without_proxy(base, self.episode.base_url)
         return {
             "argv": argv,
             "env": {**base, **proxy_exemption, **self.variables, "PWD": str(self._workdir)},

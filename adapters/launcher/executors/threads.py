@@ -1,0 +1,61 @@
+"""Where the user's functions run: never on the driver's event loop, so one that blocks cannot stall the run.
+
+Invariants:
+- Every async function of this process runs on the same loop. A client that is made once then works in a later call too.
+- These threads are daemons, so a function that hangs cannot keep the process alive.
+"""
+
+import asyncio
+import contextvars
+import functools
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+CLEANUP_SECONDS = 30
+"""How long a coroutine that was cancelled may take to unwind."""
+
+
+@functools.cache
+def _rollout_loop() -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="forgeway-rollouts", daemon=True).start()
+    return loop
+
+
+async def on_rollout_loop(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Cancelling this cancels the coroutine, and waits for its `finally` blocks."""
+    loop = _rollout_loop()
+    started: Future[asyncio.Task[T]] = Future()
+    ended: Future[asyncio.Task[T]] = Future()
+
+    def start() -> None:
+        started.set_result(loop.create_task(coroutine))
+        started.result().add_done_callback(ended.set_result)
+
+    loop.call_soon_threadsafe(start)
+    ending = asyncio.wrap_future(ended)
+    try:
+        return (await asyncio.shield(ending)).result()
+    except asyncio.CancelledError:
+        loop.call_soon_threadsafe(lambda: started.result().cancel())
+        await asyncio.wait([ending], timeout=CLEANUP_SECONDS)
+        raise
+
+
+def in_own_thread(function: Callable[[], T]) -> Future[T]:
+    """Unlike a pool's, this thread starts at once however many are running, and is not waited for at exit."""
+    result: Future[T] = Future()
+    result.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            result.set_result(function())
+        except BaseException as error:
+            result.set_exception(error)
+
+    threading.Thread(target=contextvars.copy_context().run, args=[run], daemon=True).start()
+    return result
