@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
-from forgeway.settings import Settings
+from forgeway.settings import Settings, UpstreamSettings
 
 PAGE = Path(__file__).parents[1] / "docs/reference/settings.md"
 OPENING = """\
@@ -47,7 +47,7 @@ UNBOUNDED = 1e9
 
 
 def reference() -> str:
-    return "\n".join([OPENING, *_tables(Settings, "")])
+    return "\n".join([OPENING, *_tables(Settings, ""), *_tables(UpstreamSettings, "upstreams.NAME")])
 
 
 def _tables(section: type[BaseModel], name: str) -> list[str]:
@@ -67,7 +67,7 @@ def _tables(section: type[BaseModel], name: str) -> list[str]:
         default = field.get_default(call_default_factory=True)
         cells = [
             f"`{key}`",
-            "" if default is None else _code(default),
+            "" if default is None or field.is_required() else _code(default),
             _allowed(field),
             " ".join(field.description.split()),
         ]

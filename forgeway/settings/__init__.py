@@ -6,6 +6,7 @@ from .load import as_environment, load_settings
 from .reward import RewardSettings
 from .root import Settings
 from .train import TrainSettings
+from .upstreams import UpstreamSettings
 from .window import WindowSettings
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "RewardSettings",
     "Settings",
     "TrainSettings",
+    "UpstreamSettings",
     "WindowSettings",
     "as_environment",
     "load_settings",

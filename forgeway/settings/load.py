@@ -182,7 +182,9 @@ def _explain(detail: ErrorDetails, assigned: Iterable[str]) -> str:
     if detail["type"] == "model_type":
         return f"bad setting {key} = {detail['input']!r} in {where}: it is a table, so name one of its keys, as in {key}.KEY"
     reason = detail["msg"].removeprefix("Value error, ") + _HOW_TO_WRITE.get(detail["type"], "")
-    value = "" if key.endswith(("_key", "database_url")) else f" = {detail['input']!r}"
+    # A provider's key may have been pasted into an upstream's URL, or in the place of its variable's name.
+    may_be_secret = key.endswith(("_key", "database_url")) or key.startswith("upstreams")
+    value = "" if may_be_secret else f" = {detail['input']!r}"
     return f"bad setting {key}{value} in {where}: {reason[:1].lower()}{reason[1:]}"
 
 

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from pydantic import Field, PrivateAttr, SecretStr, field_validator
 
+from ..types import PINNED_PREFIX, POLICY
 from .engine import EngineSettings
 from .gateway import GatewaySettings
 from .reward import RewardSettings
@@ -13,6 +14,7 @@ from .running import SettingsFile, dotted
 from .section import Section
 from .track import TrackSettings
 from .train import TrainSettings
+from .upstreams import UpstreamSettings
 from .window import WindowSettings
 
 
@@ -36,6 +38,8 @@ class Settings(Section):
     reward: RewardSettings = Field(default_factory=RewardSettings)
     train: TrainSettings = Field(default_factory=TrainSettings)
     track: TrackSettings = Field(default_factory=TrackSettings)
+    upstreams: dict[str, UpstreamSettings] = Field(default={})
+    """Other providers' models, by the name that calls ask for. Each is a table `[upstreams.NAME]`."""
 
     _file: SettingsFile = PrivateAttr(default_factory=SettingsFile)
 
@@ -67,6 +71,14 @@ class Settings(Section):
             raise ValueError("Postgres keeps this schema name for itself; choose another")
         return name
 
+    @field_validator("upstreams")
+    @classmethod
+    def _leaves_the_policy_its_names(cls, upstreams: dict[str, UpstreamSettings]) -> dict[str, UpstreamSettings]:
+        for name in upstreams:
+            if name == POLICY or name.startswith(PINNED_PREFIX):
+                raise ValueError(f"{name!r} names the model that is trained; give the upstream another name")
+        return upstreams
+
     @field_validator("home")
     @classmethod
     def _absolute(cls, home: Path) -> Path:
@@ -76,6 +88,10 @@ class Settings(Section):
     @classmethod
     def _empty_is_absent(cls, secret: object) -> object:
         return secret or None
+
+    @property
+    def upstream_key_variables(self) -> list[str]:
+        return [upstream.api_key_env for upstream in self.upstreams.values() if upstream.api_key_env]
 
     @property
     def db_schema(self) -> str:

@@ -46,7 +46,9 @@ class ProgramExecutor(Executor):
     @asynccontextmanager
     async def started(self, context: Context) -> AsyncIterator[None]:
         database = context.settings.database_url
-        self._inherited = environment.inherited(context.admin_key, database.get_secret_value() if database else "")
+        self._inherited = environment.inherited(
+            context.admin_key, database.get_secret_value() if database else "", context.settings.upstream_key_variables
+        )
         if not is_isolated(self.program.agent):
             context.display.say(_NO_ISOLATION)
         async with super().started(context):

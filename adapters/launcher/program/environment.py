@@ -1,11 +1,11 @@
 """The environment variables of an episode's processes, and the file that carries them into a container.
 
-Invariant: neither the agent nor a hook inherits the admin key or the database's URL.
+Invariant: neither the agent nor a hook inherits the admin key, the database's URL or an upstream's key.
 """
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -15,18 +15,21 @@ from .argv import search_path
 _MIN_SECRET_LENGTH = 12
 
 
-def inherited(admin_key: str, database_url: str) -> dict[str, str]:
+def inherited(admin_key: str, database_url: str, key_variables: Collection[str] = ()) -> dict[str, str]:
     """The launcher's own variables, without Forgeway's settings and any other variable that contains a secret.
 
+    `key_variables` name those that hold the keys of upstreams.
     Hooks get no more than this either, because a verifier runs code that the agent wrote.
     """
     passwords = re.findall(r"://[^:/]*:(.+)@", database_url)
-    secrets = [known for known in (admin_key, database_url, *passwords) if len(known) >= _MIN_SECRET_LENGTH]
+    keys = [os.environ.get(name, "").strip() for name in key_variables]
+    secrets = [known for known in (admin_key, database_url, *passwords, *keys) if len(known) >= _MIN_SECRET_LENGTH]
 
     def is_secret(value: str) -> bool:
         return value == admin_key or any(known in value for known in secrets)
 
     kept = {name: value for name, value in os.environ.items() if not name.upper().startswith("FORGEWAY_")}
+    kept = {name: value for name, value in kept.items() if name not in key_variables}
     return {name: value for name, value in kept.items() if not is_secret(value)} | {"PATH": search_path()}
 
 
