@@ -15,7 +15,7 @@ from typing import NamedTuple
 from .settings import RewardSettings
 from .types import Call, Episode, Group
 
-_NOT_ACTIONS = ("undelivered", "late", "engine_error", "pinned", "other_model")
+_NOT_ACTIONS = ("undelivered", "late", "engine_error", "pinned", "other_model", "upstream")
 """Calls that are excluded for these reasons are no steps of the episode: they earn nothing and discount nothing."""
 
 
@@ -58,8 +58,9 @@ def speeds(group: Group, settings: RewardSettings) -> dict[str, float]:
 
 
 def _policy_episodes(group: Group) -> list[Episode]:
-    """Leaves out episodes that called only pinned versions, since they say nothing about the policy."""
-    return [episode for episode in group.episodes if any(call.excluded != "pinned" for call in episode.calls)]
+    """Leaves out episodes that called only pinned versions and upstreams, since they say nothing about the policy."""
+    others = ("pinned", "upstream")
+    return [episode for episode in group.episodes if any(call.excluded not in others for call in episode.calls)]
 
 
 def _group_returns(group: Group, settings: RewardSettings) -> list[_EpisodeReturns]:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -26,6 +26,7 @@ from .engines import Fleet
 from .metrics import metrics_routes
 from .rewards import Grader
 from .text import Codec
+from .upstreams import UpstreamServer
 
 _ROUTES = "agents POST to chat/completions, responses or messages, under /v1 or /e/{episode}/v1"
 
@@ -48,11 +49,12 @@ async def running_app(pool: Pool, codec: Codec, keys: Keys, grader: Grader) -> A
         codec = codec.with_formats_of_0_1()
     fleet = Fleet(pool, codec)
     server = CallServer(pool, codec, fleet, grader, from_0_1=from_0_1)
+    upstreams = UpstreamServer(pool, codec, fleet, server)
     background = BackgroundTasks(pool, fleet, server)
 
     app = _App(title="Forgeway", version=__version__, openapi_url="/api/openapi.json", docs_url=None, redoc_url=None)
     app.state.stopping = lambda: False
-    viewer, agents = viewer_key(admin_key(pool.settings)), AgentRoutes(pool, keys, server)
+    viewer, agents = viewer_key(admin_key(pool.settings)), AgentRoutes(pool, keys, server, upstreams)
     app.agents = AuthMiddleware(agents, keys, viewer)
     app.router.routes += agents.routes()  # to be listed, and for the redirect of a trailing slash
     # An episode must not be scored while the note that its call failed is still on its way to Postgres.
@@ -74,7 +76,7 @@ async def running_app(pool: Pool, codec: Codec, keys: Keys, grader: Grader) -> A
             raise Refusal(503, "not_ready", f"the gateway is waiting for {missing}; see `forgeway status`")
         return {"status": "ok"}
 
-    async with fleet.running(), pool.reporting("gateway", background.report):
+    async with aclosing(upstreams), fleet.running(), pool.reporting("gateway", background.report):
         task = asyncio.create_task(background.run())
         try:
             yield app

@@ -27,6 +27,7 @@ from .limits import CALLS_IN_FLIGHT
 from .offload import favour_the_event_loop
 from .rewards import Grader
 from .text import Codec
+from .upstreams import read_keys
 from .workers import run_workers
 
 log = logging.getLogger(__name__)
@@ -47,6 +48,7 @@ def gateway(flags: options.Flags) -> None:
     # One text is tokenized at a time, so a pool of threads would only spin.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     keys, grader = Keys(settings), Grader(settings.reward)
+    read_keys(settings)  # A missing one is reported before the model loads, and not by every worker.
     with listen(settings.gateway.host, settings.gateway.port, setting="gateway.port") as listener:
         codec = Codec.load(
             settings.model,

@@ -34,6 +34,7 @@ _BUCKETS = (0.01, 0.05, 0.25, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
 _CALLS = Counter("forgeway_calls", "Calls stored.", ["protocol", "finish_reason"], registry=_LOCAL)
 _REFUSED = Counter("forgeway_refused_calls", "Calls that got an error.", ["code"], registry=_LOCAL)
 _EXCLUDED = Counter("forgeway_excluded_calls", "Calls that will not be trained on.", ["reason"], registry=_LOCAL)
+_UPSTREAM = Counter("forgeway_upstream_calls", "Calls that an upstream answered.", ["upstream"], registry=_LOCAL)
 _FORKS = Counter("forgeway_forks", "Calls that started a new branch.", ["reason"], registry=_LOCAL)
 _PROMPT = Counter("forgeway_prompt_tokens", "Tokens in prompts.", registry=_LOCAL)
 _CACHED = Counter("forgeway_cached_tokens", "Tokens in prompts that the engine had cached.", registry=_LOCAL)
@@ -66,6 +67,10 @@ def count_call(call: NewCall, cached_tokens: int) -> None:
             "excluded": excluded,
         }
         log.debug("stored a call", extra={"fields": fields})
+
+
+def count_upstream_call(upstream: str) -> None:
+    _UPSTREAM.labels(upstream).inc()
 
 
 def count_refusal(refusal: Refusal) -> None:

@@ -27,6 +27,8 @@ class Recipe:
     min_reward: float = 1.0
     imported: bool | None = None
     domains: Sequence[str] = ()
+    upstreams: Sequence[str] = ()
+    """The upstreams whose replies are learned. If empty, those that never shared an episode with another model."""
     held_out: float = 0.1
     epochs: int = 1
     episodes_per_step: int = 8
@@ -45,10 +47,11 @@ def split(candidates: Sequence[Candidate], held_out: float) -> tuple[list[str], 
 
 async def fine_tune(recipe: Recipe, pool: Pool, lock: TrainerLock, all_ranks: AllRanks, progress: Progress) -> None:
     train = pool.settings.train
-    training, held_out = split(await _candidates(pool, recipe), recipe.held_out)
+    upstreams = await _upstreams_to_learn(pool, recipe)
+    training, held_out = split(await _candidates(pool, recipe, upstreams), recipe.held_out)
     store = await VersionStore.open(pool, all_ranks, progress)
     parent = await store.load_newest()
-    loader = _BatchLoader(pool, await all_ranks.compute(Learner.context_length))
+    loader = _BatchLoader(pool, upstreams, await all_ranks.compute(Learner.context_length))
     log.info("fine-tuning on %d episodes, with %d held out", len(training), len(held_out))
 
     async def held_out_loss() -> float | None:
@@ -105,13 +108,14 @@ _SUMMARY = "loss {loss:.4f}, grad norm {grad_norm:.3g}, {tokens:,} tokens ({tree
 class _BatchLoader:
     """Loads episodes as training data, leaving out the calls that are longer than the model's context."""
 
-    def __init__(self, pool: Pool, context_length: float) -> None:
+    def __init__(self, pool: Pool, upstreams: Sequence[str], context_length: float) -> None:
         self._pool = pool
+        self._upstreams = upstreams
         self._context_length = context_length
         self.too_long: set[str] = set()
 
     async def load(self, episode_ids: Sequence[str]) -> TrainBatch:
-        calls = await self._pool.sft.load_demonstrations(episode_ids)
+        calls = await self._pool.sft.load_demonstrations(episode_ids, self._upstreams)
         for index, call in enumerate(calls):
             if call.base_tokens + len(call.new_ids) + len(call.completion_ids) > self._context_length:
                 self.too_long.add(call.id)
@@ -119,14 +123,30 @@ class _BatchLoader:
         return await asyncio.to_thread(TrainBatch.supervised, calls)
 
 
-async def _candidates(pool: Pool, recipe: Recipe) -> list[Candidate]:
+async def _upstreams_to_learn(pool: Pool, recipe: Recipe) -> Sequence[str]:
+    """An upstream that shares episodes with another model may be a simulated user or a judge, so it has to be named."""
+    alone = await pool.sft.recorded_upstreams()
+    if unknown := [name for name in recipe.upstreams if name not in alone]:
+        recorded = ", ".join(alone) or "none"
+        raise ForgewayError(f"no call of the upstream {unknown[0]!r} is stored; --upstream can name: {recorded}")
+    if recipe.upstreams:
+        return recipe.upstreams
+    for name in alone:
+        if not alone[name]:
+            log.warning(
+                "the upstream %r shares episodes with other models, so it is learned only with --upstream", name
+            )
+    return [name for name in alone if alone[name]]
+
+
+async def _candidates(pool: Pool, recipe: Recipe, upstreams: Sequence[str]) -> list[Candidate]:
     found = await pool.sft.find_candidates(
-        min_reward=recipe.min_reward, imported=recipe.imported, domains=recipe.domains
+        min_reward=recipe.min_reward, imported=recipe.imported, domains=recipe.domains, upstreams=upstreams
     )
     if not found:
         raise ForgewayError(
             f"no episode has a reward of {recipe.min_reward:g} or more; run `forgeway import`, lower --min-reward, "
-            "or check --source and --domain"
+            "or check --source, --domain and --upstream"
         )
     return found
 

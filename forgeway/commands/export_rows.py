@@ -15,7 +15,12 @@ from ..pool import Record
 def branch_rows(
     episode: Record, calls: Sequence[Record], *, tokens: bool, others: Collection[str] = ("other_model",)
 ) -> Iterator[Record]:
-    """`others` are the values of `excluded` that mark a call as someone else's than the agent's."""
+    """`others` are the values of `excluded` that mark a call as someone else's than the agent's.
+
+    An upstream is the agent only if it is the episode's one model.
+    """
+    if len({call["model"] for call in calls}) > 1:
+        others = (*others, "upstream")
     by_id = {call["id"]: call for call in calls}
     delivered = [call for call in calls if call["delivered"] and call["excluded"] not in ("late", *others)]
     parents = {call["parent_id"] for call in delivered}

@@ -98,7 +98,7 @@ async def from_function(pool: Pool, name: str, selection: Selection, reason: str
 def _not_the_agents(calls: Sequence[Record]) -> tuple[str, ...]:
     """A judge or a simulated user on a pinned version is not the agent, unless the agent made no other call."""
     others = ("pinned", "other_model")
-    return ("other_model",) if all(call["excluded"] in others for call in calls) else others
+    return ("other_model",) if all(call["excluded"] in (*others, "upstream") for call in calls) else others
 
 
 def _reward(value: Any) -> float:

@@ -3,6 +3,7 @@
 - A call stores only the tokens and messages that its base, an earlier call of the same episode, does not hold.
 - Under the default `gateway.trained_models`, once an episode has asked for `policy`, its calls under other names are
   excluded as `other_model`, whether they came before or after. The statement that stores a call sees to both.
+- An upstream's call is counted in its episode, but is never its `last_call_id` nor one of the names that it asked for.
 """
 
 from collections.abc import Collection, Sequence
@@ -48,6 +49,7 @@ class EarlierCall(NamedTuple):
     """A delivered call that extends it."""
     template_kwargs: str | None = None
     """JSON of the chat template's variables that its request set."""
+    is_upstream: bool = False
 
 
 class StoredConversation(NamedTuple):
@@ -113,7 +115,7 @@ EARLIER_CALL_COLUMNS = """
     c.id, c.episode_id, c.num_messages, c.tools_digest, c.reply, c.overhang,
     c.opener_tokens + cardinality(c.completion_ids), c.delivered,
     (SELECT child.id FROM _calls child WHERE child.parent_id = c.id AND child.delivered LIMIT 1),
-    c.sampling ->> 'chat_template_kwargs' AS template_kwargs
+    c.sampling ->> 'chat_template_kwargs' AS template_kwargs, coalesce(c.excluded = 'upstream', false) AS is_upstream
 """
 _BEGIN = f"""
     SELECT $3::int, e.state, e.origin, e.owner, e.split, e.group_id, g.version, g.position, e.calls_left,
@@ -122,9 +124,11 @@ _BEGIN = f"""
     LEFT JOIN _calls c ON c.episode_id = $1 AND c.history = $2
     WHERE e.id = $1
 """
-# $32 is the call's model name unless it is pinned, and $33 is whether that name makes the others `other_model`.
+# $32 is the call's model name unless it is pinned or an upstream's, and $33 is whether that name makes the others
+# `other_model`.
 _COUNT_CALL = """
-    num_calls = e.num_calls + 1, last_call_id = $1, active_at = now(),
+    num_calls = e.num_calls + 1, active_at = now(),
+    last_call_id = CASE WHEN $5::text = 'upstream' THEN e.last_call_id ELSE $1::text END,
     first_model = coalesce(e.first_model, $32::text),
     second_model = coalesce(e.second_model, CASE WHEN $32::text <> e.first_model THEN $32::text END),
     calls_before_policy = coalesce(e.calls_before_policy, CASE WHEN $33::boolean AND e.state = 'open' THEN e.num_calls END)
@@ -143,7 +147,8 @@ _UPSERT_EPISODE = f"""
     INSERT INTO _episodes AS e (
         id, origin, task, owner, subject, num_calls, last_call_id, started_at, first_model, calls_before_policy
     ) VALUES (
-        $2, $34, $35, $36, $3, 1, $1, now() - make_interval(secs => $4::real), $32::text, CASE WHEN $33::boolean THEN 0 END
+        $2, $34, $35, $36, $3, 1, CASE WHEN $5::text IS DISTINCT FROM 'upstream' THEN $1::text END,
+        now() - make_interval(secs => $4::real), $32::text, CASE WHEN $33::boolean THEN 0 END
     ) ON CONFLICT (id) DO UPDATE SET {_COUNT_CALL} {_RETURN_EPISODE}
 """
 # The start time comes from Postgres' clock, which all gateways share. Even if that steps back, a call follows its base.
@@ -159,7 +164,8 @@ _STORE = """
                now() - make_interval(secs => $4::real),
                (SELECT created_at + interval '1 microsecond' FROM _calls WHERE id = $10)
            ),
-           CASE WHEN state <> 'open' THEN 'late'
+           CASE WHEN $5::text = 'upstream' THEN $5
+                WHEN state <> 'open' THEN 'late'
                 WHEN only_policy AND $32 <> 'policy' AND $5::text IS DISTINCT FROM 'engine_error' THEN 'other_model'
                 ELSE $5 END,
            $6, $7, $8, $9, $10, $11, $12, $30, $13, $14, $15, $16, $17, $18, $19::json, $21,
@@ -272,6 +278,13 @@ class Calls(Part):
         return list(rows[0][0])
 
     @retried
+    async def providers_id(self, call_id: str, upstream: str) -> str | None:
+        """The id that the provider gave the call's reply, if the call was this upstream's."""
+        sql = "SELECT sampling #>> '{upstream,id}' FROM _calls WHERE id = $1 AND model = $2"
+        rows = await self._database.fetch(sql, call_id, upstream)
+        return rows[0][0] if rows else None
+
+    @retried
     async def conversation(self, call_id: str) -> StoredConversation | None:
         """A call's request and reply exactly as they were, including NUL characters and lone surrogates."""
         rows = await self._database.fetch(
@@ -324,7 +337,7 @@ def _values(call: NewCall) -> list[Any]:
         call.delivered,
         call.base_tokens + len(call.new_ids),
         model,
-        None if model and model.startswith(PINNED_PREFIX) else model,
+        None if call.excluded == "upstream" or (model and model.startswith(PINNED_PREFIX)) else model,
     ]
 
 

@@ -19,22 +19,26 @@ class Fault:
     error: str
     authorized: bool
     """Whether the caller is known to own the episode. If not, it can fail only a named one, which any agent may call."""
+    upstream: bool = False
+    """Whether `model` names an upstream."""
     at: float = field(default_factory=time.monotonic)
 
 
 # The latest fault of the episode `_episodes` that was not made good, or null. Only a call that began after a fault makes
 # it good. A judge's or a simulated user's call says nothing about the agent, so it counts only for its own model's faults.
+# Nor does the agent's call say anything about an upstream.
 UNRECOVERED_FAULT = """(
     SELECT f.error FROM _faults f WHERE f.episode_id = _episodes.id AND NOT EXISTS (
         SELECT FROM _calls c WHERE c.episode_id = f.episode_id AND c.created_at > f.created_at AND c.delivered
-            AND (c.model = f.model OR coalesce(c.excluded, '') NOT IN ('pinned', 'other_model', 'engine_error'))
+            AND (c.model = f.model OR NOT f.upstream
+                 AND coalesce(c.excluded, '') NOT IN ('pinned', 'other_model', 'upstream', 'engine_error'))
     ) ORDER BY f.created_at DESC LIMIT 1
 )"""
 _ADD = """
-    INSERT INTO _faults (episode_id, model, error, created_at)
-    SELECT id, $2, $3, now() - make_interval(secs => $4) FROM _episodes
+    INSERT INTO _faults (episode_id, model, error, created_at, upstream)
+    SELECT id, $2, $3, now() - make_interval(secs => $4), $6 FROM _episodes
     WHERE id = $1 AND state = 'open' AND (origin = 'named' OR $5) FOR KEY SHARE
-    RETURNING $6::int
+    RETURNING $7::int
 """
 
 
@@ -44,4 +48,4 @@ class Faults(Part):
         """It is dated by when it happened, since an outage of Postgres may have delayed it until after the retry."""
         model, error = fault.model and jsontext.storable(fault.model), jsontext.storable(fault.error)
         age = time.monotonic() - fault.at
-        await self._database.fetch_batched(_ADD, fault.episode_id, model, error, age, fault.authorized)
+        await self._database.fetch_batched(_ADD, fault.episode_id, model, error, age, fault.authorized, fault.upstream)

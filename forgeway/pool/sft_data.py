@@ -95,27 +95,55 @@ class SftData(Part):
 
     @long_transactional
     async def find_candidates(
-        self, tx: Transaction, *, min_reward: float, imported: bool | None, domains: Sequence[str]
+        self,
+        tx: Transaction,
+        *,
+        min_reward: float,
+        imported: bool | None,
+        domains: Sequence[str],
+        upstreams: Sequence[str] = (),
     ) -> list[Candidate]:
-        """Scored episodes, but never an evaluation's. `imported=None` and empty `domains` each match all."""
+        """Scored episodes, but never an evaluation's. `imported=None` and empty `domains` each match all.
+
+        An episode that did not call the policy has to have called one of `upstreams`, if it called any.
+        """
         rows = await tx.all(
             """SELECT id, domain, task FROM _episodes
                WHERE state = 'scored' AND split = 'train' AND reward >= :min_reward
                  AND coalesce((origin = 'imported') = :imported, true)
                  AND (cardinality(CAST(:domains AS text[])) = 0 OR domain = ANY(:domains))
+                 AND (first_model IS NOT NULL OR coalesce((
+                     SELECT bool_or(model = ANY(:upstreams)) FROM _calls
+                     WHERE episode_id = _episodes.id AND excluded = 'upstream'
+                 ), true))
                ORDER BY id""",
             min_reward=min_reward,
             imported=imported,
             domains=[jsontext.storable(domain) for domain in domains],
+            upstreams=list(upstreams),
         )
         return [Candidate(row.id, row.domain, row.task) for row in rows]
 
     @long_transactional
-    async def load_demonstrations(self, tx: Transaction, episode_ids: Sequence[str]) -> list[Call]:
-        """The episodes' calls. Imported calls are excluded from RL, because they have no logprobs, but SFT can use them."""
-        episodes = await load_episodes(tx, episode_ids)
+    async def recorded_upstreams(self, tx: Transaction) -> dict[str, bool]:
+        """For each upstream with a stored call: whether it was the only model in every episode that called it."""
+        rows = await tx.all(
+            """SELECT own.model, bool_and(e.first_model IS NULL AND own.calls = e.num_calls) AS alone
+               FROM (
+                   SELECT episode_id, model, count(*) AS calls FROM _calls WHERE excluded = 'upstream' GROUP BY 1, 2
+               ) own JOIN _episodes e ON e.id = own.episode_id
+               GROUP BY 1 ORDER BY 1"""
+        )
+        return {row.model: row.alone for row in rows}
+
+    @transactional
+    async def load_demonstrations(
+        self, tx: Transaction, episode_ids: Sequence[str], upstreams: Sequence[str] = ()
+    ) -> list[Call]:
+        """The episodes' calls. Imported ones and those of `upstreams` have no logprobs for RL, but SFT can use them."""
+        episodes = await load_episodes(tx, episode_ids, upstreams=upstreams)
         calls = (call for episode in episodes.values() for call in episode.calls)
-        return [replace(call, excluded=None) if call.excluded == "imported" else call for call in calls]
+        return [replace(call, excluded=None) if call.excluded in ("imported", "upstream") else call for call in calls]
 
     @transactional
     async def note_fine_tuned(self, tx: Transaction, episode_ids: Sequence[str], version: int) -> None:

@@ -22,6 +22,7 @@ from ..call.serve import CallServer
 from ..conversation import Refusal
 from ..metrics import count_refusal
 from ..protocols import PROTOCOLS, Exchange, WireProtocol
+from ..upstreams import Incoming, UpstreamServer
 from .keys import Keys, presented_key
 
 _EPISODE_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
@@ -64,10 +65,11 @@ async def read_body(receive: Receive, headers: Mapping[str, str], max_bytes: int
 
 
 class AgentRoutes:
-    def __init__(self, pool: Pool, keys: Keys, server: CallServer) -> None:
+    def __init__(self, pool: Pool, keys: Keys, server: CallServer, upstreams: UpstreamServer) -> None:
         self._pool = pool
         self._keys = keys
         self._server = server
+        self._upstreams = upstreams
         self._requests = 0
 
     def routes(self) -> list[Route]:
@@ -83,7 +85,13 @@ class AgentRoutes:
             if path.endswith("/models"):
                 return await send_json(send, 200, await self._models(caller))
             self._check_method_and_load(scope, headers)
-            exchange = await self._read(protocol, receive, headers, caller)
+            raw = await read_body(receive, headers, limits.BODY_BYTES)
+            exchange = await self._read(protocol, raw, headers, caller)
+            if exchange.request.model in self._upstreams.providers:
+                return await self._upstreams.serve(
+                    Incoming(path, protocol, exchange, raw, headers, caller), receive, send
+                )
+            del raw  # A call can take minutes, and thousands are in flight.
             if path.endswith("/count_tokens"):
                 tokens = await self._server.count_tokens(exchange.request, caller)
                 return await send_json(send, 200, {"input_tokens": tokens})
@@ -101,10 +109,7 @@ class AgentRoutes:
             if writer:
                 writer.close()
 
-    async def _read(
-        self, protocol: WireProtocol, receive: Receive, headers: Mapping[str, str], caller: Caller
-    ) -> Exchange:
-        raw = await read_body(receive, headers, limits.BODY_BYTES)
+    async def _read(self, protocol: WireProtocol, raw: bytes, headers: Mapping[str, str], caller: Caller) -> Exchange:
         if headers.get("content-encoding", "identity") != "identity":
             raise Refusal(415, "unsupported_encoding", "compressed bodies are not read; send plain JSON")
         read = partial(self._server.bodies.read, protocol, raw, scope=caller)
@@ -133,6 +138,7 @@ class AgentRoutes:
             check_access(caller.episode_id, (await self._pool.calls.begin(caller.episode_id, None))[0], caller)
         patterns = self._pool.settings.gateway.trained_models
         names = [*("policy" if name == "*" else name for name in patterns), f"{PINNED_PREFIX}live", f"{PINNED_PREFIX}0"]
+        names += self._upstreams.providers
         common = {"object": "model", "type": "model", "owned_by": "forgeway", "created": 0}
         models = [{"id": name, "display_name": name, "created_at": "1970-01-01T00:00:00Z", **common} for name in names]
         return {"object": "list", "data": models, "has_more": False, "first_id": names[0], "last_id": names[-1]}

@@ -93,7 +93,8 @@ def find_echoes(
     echoes = []
     for call in candidates:
         reply = Message.from_chat(jsontext.loads(call.reply))
-        if call.reply_tokens and (appended := appended_text(message, reply, call.overhang or "", tools)) is not None:
+        has_reply = call.reply_tokens or call.is_upstream  # an upstream's may be stored as text alone
+        if has_reply and (appended := appended_text(message, reply, call.overhang or "", tools)) is not None:
             echoes.append(Echo(call, reply, appended))
     preferred = preferred or call_named_by(message)
     if named := [echo for echo in echoes if echo.call.id == preferred or echo.call.id in message.content]:

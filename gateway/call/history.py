@@ -87,9 +87,6 @@ class _Digested(NamedTuple):
         )
 
 
-_NO_MESSAGES = _Digested([], echo.histories([]), hashlib.sha256(), [], 0)
-
-
 class Continued(NamedTuple):
     """What `previous_response_id` stands for: a call's messages without its instructions, and its reply."""
 
@@ -99,16 +96,19 @@ class Continued(NamedTuple):
 
 
 class Histories:
-    def __init__(self) -> None:
+    def __init__(self, namespace: bytes = b"") -> None:
+        """Equal histories have different digests in different namespaces, so their calls never find each other."""
+        start = hashlib.sha256(namespace)
+        self._no_messages = _Digested([], [start.digest()[: echo.DIGEST_BYTES]], start, [], 0)
         self._digested: PrefixCache[Message, _Digested] = PrefixCache(lambda message: message)
         self._continued: LRUCache[str, Continued] = LRUCache(_CONTINUED_CHARACTERS, lambda one: one.characters)
 
     async def of(self, request: Request, messages: list[Message], scope: Hashable) -> History:
         """`messages` are all of the request's, including those that it only refers to."""
-        known = self._digested.get(scope, messages) or _NO_MESSAGES
+        known = self._digested.get(scope, messages) or self._no_messages
         new = messages[len(known.messages) :]
         if new and new[0].role != "assistant":
-            known, new = _NO_MESSAGES, messages
+            known, new = self._no_messages, messages
         heavy = offload.larger_than(offload.CHARACTERS_TO_READ, new)
         return await offload.run(partial(self._digest, request, messages, known, scope), heavy=heavy)
 

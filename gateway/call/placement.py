@@ -58,8 +58,9 @@ class Placement(Struct, frozen=True):
 
 
 async def place(
-    pool: Pool, histories: Histories, request: Request, caller: Caller, *, reserve: bool = True
+    pool: Pool, histories: Histories, request: Request, caller: Caller, *, reserve: bool = True, branches: bool = True
 ) -> Placement:
+    """Without `branches`, a request that sends back no stored reply is not compared with the episode's other calls."""
     episode_id = caller.episode_id
     messages = await resolved_messages(pool, request, episode_id, caller.owner)
     if request.previous_id is not None:
@@ -70,7 +71,7 @@ async def place(
     history = await histories.of(request, messages, scope=caller)
     if episode_id is None:
         return await _infer_episode(pool, history, caller, reserve)
-    return await _place_in_episode(pool, history, episode_id, caller)
+    return await _place_in_episode(pool, history, episode_id, caller, branches)
 
 
 def check_access(episode_id: str, episode: EpisodeState | None, caller: Caller) -> None:
@@ -105,7 +106,7 @@ async def _stored_response(pool: Pool, call_id: str) -> Continued | None:
     return Continued(stored.episode_id, await asyncio.to_thread(list, map(Message.from_chat, chats)))
 
 
-async def _place_in_episode(pool: Pool, history: History, episode_id: str, caller: Caller) -> Placement:
+async def _place_in_episode(pool: Pool, history: History, episode_id: str, caller: Caller, branches: bool) -> Placement:
     at = history.last_reply_at()
     episode, candidates = await pool.calls.begin(episode_id, None if at is None else history.digests[at])
     check_access(episode_id, episode, caller)
@@ -117,7 +118,7 @@ async def _place_in_episode(pool: Pool, history: History, episode_id: str, calle
     if at is not None:
         find_parent = partial(history.echoed, at, candidates, history.request.previous_id)
         parent = await offload.run(find_parent, heavy=history.is_large_at(at))
-    if episode.last_call_id is not None and (parent is None or parent.call.child_id):
+    if branches and episode.last_call_id is not None and (parent is None or parent.call.child_id):
         parent, fork = await _find_branch_point(pool, history, episode_id, parent, episode.last_call_id)
     return Placement(history, episode_id, episode, parent=parent, fork=fork, inferred=episode.origin == "inferred")
 

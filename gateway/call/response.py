@@ -66,6 +66,10 @@ class ResponseWriter:
         if self._stream and (deltas or not self._open):
             await self._write(lambda: b"".join(map(self._exchange.delta, deltas)))
 
+    async def events(self, events: bytes) -> None:
+        """Stream events that are written already."""
+        await self._write(lambda: events)
+
     async def reply(self, reply: Reply) -> None:
         if self._stream:
             await self._write(lambda: self._exchange.close(reply), last=True)

@@ -49,6 +49,7 @@ class CallServer:
         self.grader = grader
         self.bodies = BodyReader(pool.settings.gateway.images)
         self.prompts = Prompts(pool, codec)
+        self.caches: list[BodyReader | Histories | Prompts] = [self.bodies, self._histories, self.prompts]
         self.faults = FaultLog(pool)
         self.in_flight: dict[ResponseWriter, str] = {}
         """The episode of each call in flight. These episodes are kept from expiring as idle."""
@@ -107,7 +108,7 @@ class CallServer:
 
     def clear_caches(self) -> None:
         """Forget every text and token, since some of them have to be erased."""
-        for part in (self.bodies, self._histories, self.prompts):
+        for part in self.caches:
             part.clear_cache()
 
     def _check(self, request: Request, caller: Caller) -> None:

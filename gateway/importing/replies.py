@@ -8,6 +8,7 @@ Invariants:
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from os.path import commonprefix
+from typing import Self
 
 from msgspec.structs import replace
 
@@ -23,7 +24,14 @@ from .trajectories import Trajectory
 
 
 class ImportCodec(Codec):
-    """A codec that can also tokenize a reply's text. The gateway must never do that, as it has the sampled ids."""
+    """A codec that can also tokenize a reply's text. That must never be done to the policy's, which has its sampled ids."""
+
+    @classmethod
+    def sharing(cls, codec: Codec) -> Self:
+        """One that uses the tokenizer, the template and the cache that this codec has loaded."""
+        shared = cls.__new__(cls)
+        vars(shared).update(vars(codec))
+        return shared
 
     def reply_ids(self, reply: Message, *, after_tool: bool) -> list[int]:
         """The reply's ids. It is rendered after a dummy history, so the cost depends only on its own length."""

@@ -17,11 +17,12 @@ RECENT_CALLS = 25
 """Of each recent episode. The status is read several times a second, so it looks at no more than these."""
 _SEARCHED_EPISODES = 1000
 WARN_AT_SHARE = 0.5
-TWO_MODELS_ADVICE = "Give a simulated user or a judge the model policy@0, or a base URL of its own"
+TWO_MODELS_ADVICE = "Give a simulated user or a judge the model policy@0, an upstream, or a base URL of its own"
 
 _EXPECTED = {
     "pinned": "they asked for policy@N or policy@live",
     "other_model": f"they asked for another name in an episode that calls {POLICY!r}",
+    "upstream": "an upstream answered them, so only `forgeway sft` can learn from them",
     "no_signal": "all the episodes of their group had the same return",
     "too_few": "fewer than two episodes of their group were scored",
     "abandoned": "a rollback undid the weights that sampled them",
@@ -101,7 +102,7 @@ async def recent_two_models(tx: Transaction) -> str | None:
 def to_mend(counted: Mapping[str, Any]) -> list[Record]:
     """The reasons that the user should act on, once they together take `WARN_AT_SHARE` of the policy's calls."""
     reasons = [one for one in counted["reasons"] if one["reason"] in _TO_MEND]
-    of_others = sum(one["calls"] for one in counted["reasons"] if one["reason"] == "other_model")
+    of_others = sum(one["calls"] for one in counted["reasons"] if one["reason"] in ("other_model", "upstream"))
     enough = sum(one["calls"] for one in reasons) >= WARN_AT_SHARE * (counted["calls"] - of_others)
     return reasons if enough else []
 

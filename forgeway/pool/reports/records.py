@@ -14,7 +14,7 @@ _EPISODE = """e.id, e.group_id, e.task, e.domain, e.split, e.subject, e.state, e
               CASE WHEN e.state = 'scored' THEN e.reward END AS reward, e.started_at, e.finished_at"""
 _TEXTS = ", c.new_messages::text, c.reply::text, c.tools::text"
 _CALL = """c.id, c.parent_id, c.base_id, c.base_tokens, c.base_messages, c.prompt_tokens, c.num_messages, c.version,
-           c.finish_reason,
+           c.model, c.finish_reason,
            CASE WHEN c.delivered THEN c.excluded ELSE coalesce(c.excluded, 'undelivered') END AS excluded, c.delivered,
            (SELECT advantage FROM _advantages WHERE call_id = c.id) AS advantage"""
 _PREFETCHED_EPISODES = 200

@@ -16,7 +16,9 @@ _CALLS = """
            coalesce((c.sampling ->> 'temperature')::float8, 1) AS temperature,
            CASE WHEN c.delivered THEN c.excluded ELSE 'undelivered' END AS excluded,
            (SELECT jsonb_object_agg(name, reward) FROM _rewards WHERE call_id = c.id) AS rewards
-    FROM _calls c WHERE c.episode_id = ANY(:episodes) ORDER BY c.created_at, c.id
+    FROM _calls c
+    WHERE c.episode_id = ANY(:episodes) AND (c.excluded IS DISTINCT FROM 'upstream' OR c.model = ANY(:upstreams))
+    ORDER BY c.created_at, c.id
 """
 # An episode's duration leaves out the time that its calls were queued in the gateway. Overlapping waits count once.
 _EPISODES = """
@@ -34,10 +36,16 @@ _TOKENS = "c.new_ids, c.completion_ids, c.logprobs"
 _NO_TOKENS = "'{}'::int[] AS new_ids, '{}'::int[] AS completion_ids, '{}'::real[] AS logprobs"
 
 
-async def load_episodes(tx: Transaction, episode_ids: Sequence[str], *, tokens: bool = True) -> dict[str, Episode]:
-    """The scored ones among these episodes, in the order of their ids. Each call holds only its new tokens."""
+async def load_episodes(
+    tx: Transaction, episode_ids: Sequence[str], *, tokens: bool = True, upstreams: Sequence[str] = ()
+) -> dict[str, Episode]:
+    """The scored ones among these episodes, in the order of their ids. Each call holds only its new tokens.
+
+    The calls of upstreams are left out, except those of the ones that are named.
+    """
     calls: dict[str, list[Call]] = defaultdict(list)
-    rows = await tx.all(_CALLS.format(tokens=_TOKENS if tokens else _NO_TOKENS), episodes=episode_ids)
+    sql = _CALLS.format(tokens=_TOKENS if tokens else _NO_TOKENS)
+    rows = await tx.all(sql, episodes=episode_ids, upstreams=list(upstreams))
     for row in in_lineage_order(rows, attrgetter("id", "base_id")):
         fields = {**row._asdict(), "rewards": row.rewards or {}}
         calls[fields.pop("episode_id")].append(Call(**fields))

@@ -2,7 +2,7 @@
 ALTER TABLE _calls ADD COLUMN model text;
 
 ALTER TABLE _episodes
-    -- The first two names that its calls asked for, apart from those of pinned versions.
+    -- The first two names that its calls asked for, apart from those of pinned versions and upstreams.
     ADD COLUMN first_model text,
     ADD COLUMN second_model text,
     -- How many calls it had stored when it first asked for `policy`. Null if it has not, or if gateway.trained_models
@@ -16,7 +16,8 @@ CREATE INDEX _episodes_two_models ON _episodes (started_at) WHERE second_model I
 CREATE FUNCTION _exclude_other_models(episode text) RETURNS void
 LANGUAGE sql VOLATILE SET search_path FROM CURRENT AS $$
     UPDATE _calls SET excluded = 'other_model'
-    WHERE episode_id = episode AND model <> 'policy' AND coalesce(excluded, '') NOT IN ('pinned', 'engine_error')
+    WHERE episode_id = episode AND model <> 'policy'
+      AND coalesce(excluded, '') NOT IN ('pinned', 'upstream', 'engine_error')
 $$;
 
 -- The calls that failed through no doing of the agent's.
