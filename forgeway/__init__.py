@@ -10,15 +10,6 @@ from typing import TYPE_CHECKING, Any
 from .errors import ForgewayError
 
 if TYPE_CHECKING:
-    # In the source tree, that folder lies beside this one.
-    from forgeway.adapters.launcher.api import (  # type: ignore[import-not-found]
-        Episode,
-        Evaluation,
-        TrainResult,
-        evaluate,
-        train,
-    )
-
     from .client import AsyncClient, Client, ControlError
 
 __version__ = "0.1.0"

@@ -74,6 +74,10 @@ class RowFormat:
     """The column that holds each field, where it has another name."""
     from_python: bool = False
 
+    @property
+    def prompt_column(self) -> str | None:
+        return self.fields.get("prompt", "prompt" if self.for_program else None)
+
 
 PROGRAM_ROWS = RowFormat(for_program=True)
 
@@ -85,7 +89,7 @@ def all_tasks(files: Sequence[TaskFile]) -> list[Task]:
 def read_task_file(path: Path, weight: float | None = None, row_format: RowFormat = PROGRAM_ROWS) -> TaskFile:
     def placed_rows() -> Iterator[tuple[str, object]]:
         try:
-            for place, row in read_rows(file, path):
+            for place, row in read_rows(file, path, row_format.prompt_column):
                 yield f"{path} {place}", row
         except BadLine as error:
             raise _Unreadable(f"{path} {error}") from None

@@ -26,20 +26,23 @@ _MAX_TITLE_LINES = 50
 _MAX_CELL_CHARACTERS = 2**30
 
 
-def read_rows(file: IO[bytes], path: Path) -> Iterator[tuple[str, Any]]:
-    """Each row with its place, such as "line 3". The file must be seekable."""
+def read_rows(file: IO[bytes], path: Path, column: str | None) -> Iterator[tuple[str, Any]]:
+    """Each row with its place, such as "line 3". The file must be seekable.
+
+    `column` is one that every row has, if any is known. It tells a table's header from a title above it.
+    """
     if any(starts_with(file, signature) for signature in _BINARY_SIGNATURES):
         raise BadLine(1, "this is a workbook or an archive, not text; save it as CSV (UTF-8) or JSONL")
     if is_parquet(file):
         return ((f"index {index}", row) for index, row in enumerate(parquet_rows(file, path)))
-    return ((f"line {line}", row) for line, row in _text_rows(file, path))
+    return ((f"line {line}", row) for line, row in _text_rows(file, path, column and _column_name(column)))
 
 
 def uncompressed_name(path: Path) -> Path:
     return path.with_suffix("") if path.suffix.lower() == ".gz" else path
 
 
-def _text_rows(file: IO[bytes], path: Path) -> Iterator[Record]:
+def _text_rows(file: IO[bytes], path: Path, column: str | None) -> Iterator[Record]:
     """The file's ending tells its format. With an unknown ending, its first character does."""
 
     def read_lines() -> Iterator[str]:
@@ -53,16 +56,16 @@ def _text_rows(file: IO[bytes], path: Path) -> Iterator[Record]:
     ending = uncompressed_name(path).suffix.lower()
     is_json = ending in (".json", ".jsonl", ".ndjson") or (ending not in (".csv", ".tsv") and start[:1] in "{[")
     if start and not is_json:
-        return _table_rows(read_lines(), path)
-    if start.startswith("{") and (key := _wrapped_list(read_lines(), path)):
+        return _table_rows(read_lines(), path, column)
+    if start.startswith("{") and (key := _wrapped_list(read_lines(), path, column or "prompt")):
         return JsonScanner(read_lines()).records_under(key)
     return JsonScanner(read_lines(), unique_keys=True).records(unpack_lists=True)
 
 
-def _table_rows(lines: Iterator[str], path: Path) -> Iterator[Record]:
-    """The rows under the first line that names a `prompt` column. Headers are trimmed and put in lower case."""
+def _table_rows(lines: Iterator[str], path: Path, column: str | None) -> Iterator[Record]:
+    """The rows under the header, whose names are trimmed and put in lower case."""
     top = list(itertools.islice(lines, _MAX_TITLE_LINES))
-    above, delimiter, spaced = _find_header(top)
+    above, delimiter, spaced = _find_header(top, column)
     if any(title.strip(f"{_DELIMITERS} \n") and not title.startswith("sep=") for title in top[:above]):
         log.warning("%s: the header is on line %d, and the text above it is skipped", path, above + 1)
     csv.field_size_limit(_MAX_CELL_CHARACTERS)
@@ -87,16 +90,32 @@ def _table_rows(lines: Iterator[str], path: Path) -> Iterator[Record]:
         log.warning("%s: column %d has no header and is skipped; name it to give it to the hooks", path, index + 1)
 
 
-def _find_header(lines: list[str]) -> tuple[int, str, bool]:
-    """The number of lines above the header, its delimiter, and whether a space follows each delimiter."""
+def _find_header(lines: list[str], column: str | None) -> tuple[int, str, bool]:
+    """The number of lines above the header, its delimiter, and whether a space follows each delimiter.
+
+    It is the first line that names `column`. With none, it is the first that names `prompt`, or else the first of all.
+    """
     for index, line in enumerate(lines):
         for delimiter in _DELIMITERS:
-            cells = next(csv.reader([line[:65_536].replace("\0", "")], delimiter=delimiter, skipinitialspace=True), [])
-            if "prompt" in map(_column_name, cells):
-                # With one column, a spreadsheet leaves commas unquoted if its own delimiter is another.
-                return index, delimiter if len(cells) > 1 else _NO_DELIMITER, f"{delimiter} " in line
-    first = next((line.strip()[:80] for line in lines if line.strip()), "")
-    raise BadLine(1, f"no header names a `prompt` column (the file starts with {first!r}); add or rename one")
+            if (column or "prompt") in map(_column_name, _cells(line, delimiter)):
+                return _header_at(index, line, delimiter)
+    index, first = next(((index, line) for index, line in enumerate(lines) if line.strip()), (0, ""))
+    if column is None:
+        return _header_at(index, first, max(_DELIMITERS, key=lambda delimiter: len(_cells(first, delimiter))))
+    raise BadLine(
+        1,
+        f"no header names a `{column}` column (the file starts with {first.strip()[:80]!r}); "
+        "add one, or name another with --field prompt=COLUMN",
+    )
+
+
+def _header_at(index: int, line: str, delimiter: str) -> tuple[int, str, bool]:
+    # With one column, a spreadsheet leaves commas unquoted if its own delimiter is another.
+    return index, delimiter if len(_cells(line, delimiter)) > 1 else _NO_DELIMITER, f"{delimiter} " in line
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line[:65_536].replace("\0", "")], delimiter=delimiter, skipinitialspace=True), [])
 
 
 def _column_name(cell: str) -> str:
@@ -117,11 +136,11 @@ def _fields(names: list[str], cells: list[str], line: int, delimiter: str) -> di
     return {name: cells[index] if index < len(cells) else "" for index, name in enumerate(names) if name}
 
 
-def _wrapped_list(lines: Iterator[str], path: Path) -> str | None:
+def _wrapped_list(lines: Iterator[str], path: Path, column: str) -> str | None:
     """The key of the tasks, if the file is one object with one list of objects, as in `{"tasks": [...]}`."""
     records = JsonScanner(lines, unique_keys=True).records(unpack_lists=False)
     value = next(records).value
-    if "prompt" in map(_column_name, value):
+    if column in map(_column_name, value):
         return None
     lists: list[str] = [
         key for key, items in value.items() if isinstance(items, list) and items and isinstance(items[0], dict)
