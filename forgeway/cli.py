@@ -36,7 +36,7 @@ _SECTIONS = {
         "up": _Command("commands.up:up", "all", "Serve and train a model for agents that you run yourself."),
         "import": _Command("gateway.importing.command:import_episodes", "gateway", "Store trajectories for `sft`."),
         "sft": _Command("trainer.command:sft", "trainer", "Fine-tune on the best stored episodes."),
-        "rescore": _Command("commands.rescore:rescore", "gateway", "Correct stored rewards."),
+        "rescore": _Command("commands.rescore.command:rescore", "gateway", "Correct stored rewards."),
     },
     "Use inside `run` and `eval`": {
         "agent": _Command("adapters.agent.command:agent", "all", "Run the built-in tool agent on a prompt."),
@@ -50,7 +50,7 @@ _SECTIONS = {
         "diagnose": _Command("diagnose.command:diagnose", "gateway", "Find out why the run is not learning."),
     },
     "Release weights and data": {
-        "export": _Command("commands.export:app", "all", "Write episodes or weights to files."),
+        "export": _Command("commands.export.command:app", "all", "Write episodes or weights to files."),
         "promote": _Command("commands.release:promote", "gateway", "Serve a newer version."),
         "rollback": _Command("commands.release:rollback", "gateway", "Resume from an earlier version."),
     },

@@ -9,7 +9,7 @@ Invariants:
 import logging
 from collections.abc import Iterable, Mapping
 
-from forgeway.commands.rescore import advise_rollback
+from forgeway.commands.rescore.command import advise_rollback
 from forgeway.pool import Correction, ImportedEpisode, Pool, open_pool
 from forgeway.settings import Settings
 

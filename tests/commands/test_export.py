@@ -6,8 +6,8 @@ import tracemalloc
 import datasets
 import pytest
 
-from forgeway.commands import export_files
-from forgeway.commands.export import write_episodes
+from forgeway.commands.export import files as export_files
+from forgeway.commands.export.command import write_episodes
 from forgeway.pool import Selection
 from tests.support.pool import add_call, score_ungrouped
 from tests.support.small_run import complaint, documented_commands, output, small_run

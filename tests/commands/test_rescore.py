@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from forgeway import ForgewayError
 from forgeway.cli import load_command
-from forgeway.commands.rescore_sources import _not_the_agents, from_file
+from forgeway.commands.rescore.sources import _not_the_agents, from_file
 from forgeway.pool import RunLockRequest
 from forgeway.settings import EngineSettings, as_environment
 from tests.support.in_process import ADMIN, gateway_here

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from forgeway.advantages import advantages
-from forgeway.commands.export_rows import branch_rows
+from forgeway.commands.export.rows import branch_rows
 from forgeway.commands.status import _describe
 from forgeway.diagnose import rules
 from forgeway.pool import Selection, open_pool

@@ -9,13 +9,13 @@ from typing import Annotated, Literal
 
 import typer
 
-from ..errors import ForgewayError
-from ..pool import Selection, open_pool
-from ..settings import Settings
-from ..types import Version
-from . import options
-from .export_files import check_name, writing
-from .export_rows import branch_rows
+from ...errors import ForgewayError
+from ...pool import Selection, open_pool
+from ...settings import Settings
+from ...types import Version
+from .. import options
+from .files import check_name, writing
+from .rows import branch_rows
 
 app = typer.Typer(
     help="""Write episodes or weights to files.

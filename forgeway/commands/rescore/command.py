@@ -10,11 +10,11 @@ from typing import Annotated, Literal, NamedTuple
 
 import typer
 
-from ..errors import ForgewayError
-from ..pool import Correction, Pool, Rescored, Selection, open_pool
-from . import options
-from .rescore_sources import from_file, from_function
-from .terminal import printable
+from ...errors import ForgewayError
+from ...pool import Correction, Pool, Rescored, Selection, open_pool
+from .. import options
+from ..terminal import printable
+from .sources import from_file, from_function
 
 _CHANGES_SHOWN = 20
 

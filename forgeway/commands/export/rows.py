@@ -8,8 +8,8 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from .. import jsontext
-from ..pool import Record
+from ... import jsontext
+from ...pool import Record
 
 
 def branch_rows(

@@ -12,12 +12,12 @@ from contextlib import aclosing, suppress
 from pathlib import Path
 from typing import Any
 
-from .. import jsontext, textfiles
-from ..errors import ForgewayError
-from ..pool import Correction, Pool, Record, Selection
-from ..types import LARGEST_REWARD
-from ..up.imports import load_function
-from .export_rows import branch_rows
+from ... import jsontext, textfiles
+from ...errors import ForgewayError
+from ...pool import Correction, Pool, Record, Selection
+from ...types import LARGEST_REWARD
+from ...up.imports import load_function
+from ..export.rows import branch_rows
 
 
 def from_file(path: Path, reason: str) -> list[Correction]:

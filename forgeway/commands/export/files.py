@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from .. import jsontext
-from ..errors import ForgewayError
-from ..pool import Record
+from ... import jsontext
+from ...errors import ForgewayError
+from ...pool import Record
 
 ROW_GROUP_BYTES = 4 << 20
 """The size of a Parquet row group, measured as JSON. Buffered rows take about ten times as much memory."""

@@ -1,0 +1,1 @@
+"""`forgeway export`: episodes and weights, as files."""

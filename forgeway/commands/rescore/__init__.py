@@ -1,0 +1,1 @@
+"""`forgeway rescore`: corrections to stored rewards."""
