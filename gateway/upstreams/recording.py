@@ -39,7 +39,7 @@ def as_row(recorded: Recorded, placement: Placement, base_ids: list[int], codec:
     try:
         base_tokens, new_ids = _prompt_ids(request, parent, base_ids, codec)
         completion_ids = _reply_ids(request, answer, codec)
-    except Refusal:
+    except (Refusal, RecursionError):
         base_tokens, new_ids, completion_ids = 0, [], []
     base_id, base_messages = (parent.call.id, parent.call.num_messages) if parent else (None, 0)
     forked = base_tokens < len(base_ids)
