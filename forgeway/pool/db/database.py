@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -26,6 +26,7 @@ Record = dict[str, Any]
 
 STATEMENT_SECONDS = 30
 """A statement that takes longer counts as an outage, unless it is in a `long_transaction`."""
+_CLEAN_UP_SECONDS = 3
 _FULL_DISK_SECONDS = 30
 """How long the server's disk counts as full after a write has failed for that reason."""
 _CONNECTION_LOST = (
@@ -110,8 +111,18 @@ class Database:
     @asynccontextmanager
     async def transaction(self) -> AsyncIterator[Transaction]:
         with self._detecting_outage():
-            async with self._engine.begin() as connection:
-                yield Transaction(connection)
+            try:
+                async with self._engine.begin() as connection:
+                    yield Transaction(connection)
+            except TimeoutError:
+                await self._end_stalled_sessions()
+                raise
+
+    async def _end_stalled_sessions(self) -> None:
+        """A statement may have timed out behind the lock of a frozen process. If so, its retry then gets the lock."""
+        with suppress(Unavailable, TimeoutError):  # it is the server that does not answer
+            async with asyncio.timeout(_CLEAN_UP_SECONDS), self.session() as connection:
+                await server.end_stalled_sessions(connection, STATEMENT_SECONDS / 2)
 
     @asynccontextmanager
     async def long_transaction(self) -> AsyncIterator[Transaction]:

@@ -59,6 +59,25 @@ async def connect(url: DatabaseUrl, schema: str, *, timeout: float | None) -> Co
     return connection
 
 
+async def end_stalled_sessions(connection: Connection, seconds: float) -> None:
+    """End our sessions that hold locks in this experiment, and have waited this long for their own process.
+
+    Postgres' idle timeout misses a process that froze between preparing a statement and running it: it counts as active.
+    """
+    await connection.execute(
+        """SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+           WHERE usename = session_user AND application_name = current_setting('application_name')
+             AND datname = current_database() AND state = 'active' AND wait_event IN ('ClientRead', 'ClientWrite')
+             AND state_change < now() - make_interval(secs => $1)
+             AND pid IN (
+                 SELECT pid FROM pg_locks JOIN pg_class ON pg_class.oid = relation
+                 JOIN pg_namespace ON pg_namespace.oid = relnamespace
+                 WHERE nspname = current_schema() AND mode IN ('RowShareLock', 'RowExclusiveLock')
+             )""",
+        seconds,
+    )
+
+
 async def is_behind_pooler(url: DatabaseUrl) -> bool:
     """Raises if the pooler moves clients between sessions. It sets nothing, which would then reach other clients."""
     options = {"statement_cache_size": 0, "command_timeout": url.connect_seconds}
