@@ -33,7 +33,8 @@ class IncrementalDecoder:
             if in_long_run and (self._held >= _LONGEST_RUN or not self._continues_character(part[0])):
                 texts.append(self._release())
             text = self._step(part) or ""
-            self._held = 0 if text else self._held + len(part)
+            # Many ids release nothing if just the last ends inside a character, so they cannot make the longest run.
+            self._held = 0 if text else self._held + min(len(part), _LONG_RUN)
             texts.append(text)
             at += len(part)
         return "".join(texts)

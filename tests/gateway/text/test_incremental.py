@@ -36,3 +36,11 @@ def test_a_loop_is_passed_on_as_it_comes_and_so_is_not_decoded_again_and_again(l
     decoder = IncrementalDecoder(backend, lambda part: stream.step(backend, part))
     silent = "".join("." if decoder.feed([id_]) else "s" for id_ in ids)
     assert max(map(len, silent.split("."))) <= 128
+
+
+@pytest.mark.parametrize("chunk", [16, 200, None])
+def test_a_character_stays_whole_when_chunk_after_chunk_ends_inside_one(chunk):
+    codec = codec_of(PLAIN)
+    four_bytes = [codec._vocabulary._backend.token_to_id(piece) for piece in "ðĵĢĢ"]
+    ids = [*codec.encode_text("a"), *four_bytes * 1100]
+    assert parse(codec, ids, prompt=[], tools=[], chunk=chunk)[0].content == "a" + "𓀀" * 1100
