@@ -3,6 +3,7 @@
 Every choice gives the same gradient, up to rounding. The plan is the one that computes the least.
 """
 
+import logging
 import math
 import os
 from collections.abc import Iterator
@@ -22,6 +23,8 @@ from ..tree.linear_head import GPU_CHUNK
 from .calibration import Footprint
 from .layers import Checkpointing
 from .trained import TrainedModel
+
+log = logging.getLogger(__name__)
 
 RECOMPUTE_COST = 0.4
 """Recomputing a layer adds its forward: a third more work with full weights, and a half with a frozen base."""
@@ -76,9 +79,11 @@ class Budget:
         on_gpu = ranks.device.type == "cuda"
         memory = min(ranks.compute.gather(_memory(model, ranks)), key=lambda own: own.available - own.needed)
         spare = (memory.available - memory.needed) * (GPU_HEADROOM if on_gpu else 1)
-        # A CPU's share is only cautious, so a user who sets the cap may go past it.
-        if spare <= 0 and (on_gpu or cap is None):
-            raise ForgewayError(_what_fits(model, ranks, memory))
+        if spare <= 0:
+            if on_gpu:
+                raise ForgewayError(_what_fits(model, ranks, memory))
+            # A CPU's share is only cautious, and the step may well fit in the rest of the host's memory.
+            log.warning("%s. It goes on with the smallest budget, and may be killed", _what_fits(model, ranks, memory))
         tokens = max(spare / _device_bytes(footprint, Checkpointing()), 256)
         # Rounded, so that a restart splits its forests, and so rounds its sums, in the same way.
         step = 2 ** (int(math.log2(tokens)) - 4)
@@ -177,7 +182,7 @@ def _memory(model: TrainedModel, ranks: Ranks) -> Memory:
 
 
 def _what_fits(model: TrainedModel, ranks: Ranks, memory: Memory) -> str:
-    """The error for a model that leaves no memory for tokens."""
+    """The message for a model that leaves no memory for tokens."""
     parameters = sum(weight.numel() for weight in model.module.parameters()) * memory.available / memory.needed
     fixes = ["use LoRA (train.lora_rank above 0)"] if model.trains_head else []
     if ranks.device.type == "cuda":
@@ -188,7 +193,7 @@ def _what_fits(model: TrainedModel, ranks: Ranks, memory: Memory) -> str:
             fixes.append("stop what else runs on that GPU")
         fixes.append("use more GPUs with torchrun")
     else:
-        fixes.append("set train.token_budget to go past half of the host's memory at your own risk")
+        fixes.append("use a host with more memory, of which the trainer plans with half")
     return (
         f"the model leaves no room for activations on {ranks.device}: it needs {memory.needed / 2**30:.3g} GiB before "
         f"any token, and the trainer has {memory.available / 2**30:.3g} GiB. With these settings, a model of under "

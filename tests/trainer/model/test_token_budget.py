@@ -1,3 +1,4 @@
+import re
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -97,11 +98,9 @@ def test_a_share_that_leaves_no_room_is_an_error_that_names_the_setting(card):
     assert budget_on(card, 0.25).tokens > 256
 
 
-def test_a_model_too_large_for_the_host_is_an_error_unless_the_user_caps_the_tokens(monkeypatch):
+def test_a_model_too_large_for_the_host_gets_the_smallest_budget_and_a_warning(monkeypatch, caplog):
     monkeypatch.setattr(token_budget, "_host_share", lambda: 8 * GIB)
     module = torch.nn.Linear(2**15, 2**16, bias=False, device="meta")
     model = SimpleNamespace(footprint=BUDGET.footprint, parameters={}, module=module, trains_head=False)
-    ranks = Ranks(torch.device("cpu"))
-    with pytest.raises(ForgewayError, match=r"needs 8 GiB .* has 4 GiB.* 1\.1 billion .*train\.token_budget"):
-        Budget.measure(model, ranks, None)
-    assert Budget.measure(model, ranks, 100).cap == 100
+    assert Budget.measure(model, Ranks(torch.device("cpu")), None).tokens == 256
+    assert re.search(r"needs 8 GiB .* has 4 GiB.* 1\.1 billion .*more memory", caplog.text)
