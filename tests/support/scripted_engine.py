@@ -71,7 +71,7 @@ class ScriptedEngine:
     inert: new weights load and change nothing.  leaky_cache: the cache ignores salts and adapters.
     cut_probe: the next probe's connection breaks.  other_tokenizer.
     bad_speculation: every second sampled token has a wrong logprob.  hung: the core stands still.
-    no_metrics.  no_cache: prefix caching is off.
+    no_metrics.  no_cache: prefix caching is off.  built_in: it says that it is the built-in engine.
 
     `block` is the size of its cache's blocks. `slots` is how many requests run at once; the others, probes too, queue.
     """
@@ -173,7 +173,7 @@ class ScriptedEngine:
         if request.method == "POST":
             self.log.append((path, body))
         if path == "/version":
-            return _json({"version": "0.32.0"})
+            return _json({"version": "forgeway-0" if "built_in" in self.faults else "0.32.0"})
         if path == "/metrics":
             values = {"num_requests_running": self.running, "generation_tokens_total": self._sampled}
             lines = [f'vllm:{name}{{engine="0"}} {value}\n' for name, value in values.items()]

@@ -114,3 +114,14 @@ async def test_an_engine_too_busy_to_answer_a_probe_is_not_taken_for_hung(start,
     replies = await asyncio.gather(*(call(fleet, stream=stream) for _ in range(3)))
     assert max(len(reply.ids) for reply in replies) == 60
     assert not engine.aborted and not caplog.records
+
+
+async def test_a_long_step_of_the_built_in_engine_is_not_taken_for_a_hang(start, new_engine):
+    engine = new_engine("built_in")
+    fleet, _ = await start(engine, **QUICK)
+    engine.faults.add("hung")
+    waiting = asyncio.create_task(call(fleet))
+    await asyncio.sleep(3 * HANG_SECONDS)
+    assert states(fleet) == ["up"]
+    engine.faults.remove("hung")
+    assert (await waiting).ids and len(engine.requests) == 1
