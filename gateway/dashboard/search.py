@@ -32,5 +32,5 @@ def _find_in_message(needle: str, message: ShownMessage) -> Record | None:
 
 
 def _folded(text: str) -> str:
-    """Lower case, with every character in its place: `İ` alone would become two."""
-    return text.replace("İ", "i").lower()
+    """Lower case, with every character in its place: `İ` would become two, and `Σ` depend on what follows it."""
+    return text.replace("İ", "i").lower().replace("ς", "σ")

@@ -99,3 +99,8 @@ def test_a_search_says_when_it_has_more_hits_than_it_lists(agent):
 def test_a_tool_calls_arguments_are_shown_as_the_tool_gets_them(arguments, parts):
     name, *shown = call_parts({"function": {"name": "tool", "arguments": arguments}})
     assert (name.text, [(part.name, part.text) for part in shown]) == ("tool", parts)
+
+
+def test_the_search_finds_the_start_of_a_greek_word(agent):
+    agent.ask([user("ΣΥΣΤΗΜΑ")])
+    assert [hit["match"] for hit in agent.read("search", text="ΣΥΣ")["hits"]] == ["ΣΥΣ"]
