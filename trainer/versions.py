@@ -38,11 +38,10 @@ class Progress:
 
 
 class VersionStore:
-    def __init__(self, pool: Pool, all_ranks: AllRanks, progress: Progress, token: str) -> None:
+    def __init__(self, pool: Pool, all_ranks: AllRanks, progress: Progress) -> None:
         self._pool = pool
         self._all_ranks = all_ranks
         self._progress = progress
-        self._token = token
         self._root = pool.settings.weights_dir
         self._loaded_path: object = _UNSAVED
         """The folder that has the learner's current weights: None for the base model, `_UNSAVED` if there is none."""
@@ -53,7 +52,7 @@ class VersionStore:
         token = await pool.experiment.token()
         committed = await pool.versions.committed_paths()
         await asyncio.to_thread(folders.remove_all_but, pool.settings.weights_dir, token, committed)
-        return cls(pool, all_ranks, progress, token)
+        return cls(pool, all_ranks, progress)
 
     def is_loaded(self, version: Version) -> bool:
         return self._loaded_path == version.path
@@ -85,7 +84,8 @@ class VersionStore:
     async def save(self, label: str, probe: Probe) -> Weights:
         """Write the learner's snapshot to a new folder, waiting for as long as the disk is full."""
         while True:
-            folder = folders.new_folder(self._root, label, self._token)
+            # The token changes if the database is replaced by a restored copy while we run.
+            folder = folders.new_folder(self._root, label, await self._pool.experiment.token())
             failure: str | None = "its disk is too full for another checkpoint"
             if await self._pool.versions.has_room_for_another():
                 failure = await self._all_ranks.disk(Learner.write, folder)
@@ -110,7 +110,9 @@ class VersionStore:
         """Delete the folders of old versions, as `train.keep_versions` and `train.keep_every` allow."""
         train = self._pool.settings.train
         if train.keep_versions:
-            await self._pool.pruning.prune_versions(train.keep_versions, train.keep_every)
+            pruned = await self._pool.pruning.prune_versions(train.keep_versions, train.keep_every)
+            for folder in pruned.left:
+                log.info("%s is no longer used, but is left in place: another home or database may own it", folder)
 
     async def _roll_back_to_intact_ancestor(self, version: Version, damage: str) -> None:
         problem = f"the checkpoint of version {version.version} in {version.path} is damaged: {damage}"

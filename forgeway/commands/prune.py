@@ -50,8 +50,13 @@ async def prune(
     deleted = "would delete" if dry_run else "deleted"
     async with open_pool(flags.load(), create=False, use_reserve=True) as pool:
         if keep_versions is not None:
-            sizes = await pool.pruning.prune_versions(keep_versions, pool.settings.train.keep_every, dry_run=dry_run)
-            print(f"{deleted} {len(sizes):,} checkpoints ({decimal(sum(sizes))})")
+            # The trainer may have had the setting as a flag, which this command does not see.
+            every = pool.settings.train.keep_every or await pool.pruning.last_keep_every()
+            versions = await pool.pruning.prune_versions(keep_versions, every, dry_run=dry_run)
+            print(f"{deleted} {len(versions.sizes):,} checkpoints ({decimal(sum(versions.sizes))})")
+            given_up = "would give up" if dry_run else "gave up"
+            for folder in versions.left:
+                print(f"{given_up} {folder} without deleting it: another home or database may own it")
         if seconds is None and max_bytes is None:
             return
         pruned = await pool.pruning.prune(seconds=seconds, max_bytes=max_bytes, dry_run=dry_run)

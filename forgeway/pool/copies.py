@@ -5,13 +5,12 @@ Invariants:
   saved. `versions.path` stays an absolute path, and is corrected by whoever owns the database or trains from it.
 - A database that is found in a new place gets a new token. So it shares no adapter name, cache salt or new folder with
   its original, which may still be running.
-- A folder that another home may own is never deleted.
+- A folder that another home or another database may own is never deleted.
 """
 
 import os
 from pathlib import Path
 
-from ..settings import Settings
 from .db import Part, Transaction, transactional
 
 # A restored dump and a database made from a template both get new object ids. A standby and pg_upgrade keep them.
@@ -31,13 +30,6 @@ async def correct_paths(tx: Transaction, weights_dir: Path) -> None:
     for stored in await tx.column("SELECT DISTINCT path FROM _versions WHERE path IS NOT NULL"):
         if (here := folder_here(stored, weights_dir)) != stored:
             await tx.run("UPDATE _versions SET path = :here WHERE path = :stored", here=here, stored=stored)
-
-
-def may_delete(folder: Path, settings: Settings, token: str) -> bool:
-    """If a link leads the weights out of the home, all its copies share them, and each owns only what it wrote itself."""
-    if folder.parent != settings.weights_dir:
-        return False
-    return folder.resolve().is_relative_to(settings.home.resolve()) or f"-{token}-" in folder.name
 
 
 class Copies(Part):
@@ -60,6 +52,18 @@ class Copies(Part):
         for table in ("_processes", "_leases", "_run_locks"):
             await tx.run(f"DELETE FROM {table}")
         await tx.run("UPDATE _fleet SET engines = DEFAULT, loaded = DEFAULT, written_at = DEFAULT")
+
+    @transactional
+    async def owned(self, tx: Transaction, folders: list[Path]) -> list[Path]:
+        """Those that it may delete: the folders that it wrote, and those that it inherited and shares with nobody.
+
+        All copies of a home share the weights that a link leads out of it. A restored dump may share its original's home.
+        """
+        token, first_token = await tx.one("SELECT token, first_token FROM _experiment")
+        weights_dir = self._settings.weights_dir
+        owns_home = self._database.folder is not None or token == first_token
+        owns_all = owns_home and weights_dir.resolve().is_relative_to(self._settings.home.resolve())
+        return [one for one in folders if one.parent == weights_dir and (owns_all or f"-{token}-" in one.name)]
 
     async def _was_trained_here(self, tx: Transaction) -> bool:
         """Release 0.1.0 noted no place, but its paths tell."""

@@ -11,9 +11,8 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..copies import may_delete
-from ..db import Connection, Part, disk
-from ..experiment import Experiment
+from ..copies import Copies
+from ..db import Connection, Part, Transaction, disk, transactional
 from ..versions import Versions
 
 log = logging.getLogger(__name__)
@@ -56,6 +55,14 @@ class Pruned:
     """Episodes that are never pruned, because they are open or wait to be trained on."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class PrunedVersions:
+    sizes: list[int]
+    """The bytes of each folder that was deleted."""
+    left: list[Path]
+    """Folders that no version has any more, but that another home or database may own."""
+
+
 class Pruning(Part):
     async def prune(self, *, seconds: float | None, max_bytes: int | None, dry_run: bool) -> Pruned:
         """Delete episodes that ended more than `seconds` ago, then the oldest until the rest fit in `max_bytes`."""
@@ -83,18 +90,25 @@ class Pruning(Part):
                     log.warning("the disk has no room to shrink the database's files; new episodes will reuse them")
             return pruned
 
-    async def prune_versions(self, keep: int, every: int | None, *, dry_run: bool = False) -> list[int]:
-        """Delete the folders of old versions that nothing uses, and return the size of each."""
-        token = await Experiment(self._context).token()
-        sizes = []
-        for folder in map(Path, await Versions(self._context).prune(keep, every, dry_run=dry_run)):
-            if not may_delete(folder, self._settings, token):
-                log.info("%s is no longer used, but is left in place: another home may own it", folder)
-                continue
+    async def prune_versions(self, keep: int, every: int | None, *, dry_run: bool = False) -> PrunedVersions:
+        """Delete the folders of old versions that nothing uses."""
+        copies = Copies(self._context)
+        await copies.adopt()  # `forgeway prune` may be the first to open a restored dump
+        unused = [Path(path) for path in await Versions(self._context).prune(keep, every, dry_run=dry_run)]
+        owned, sizes = await copies.owned(unused), []
+        for folder in owned:
             sizes.append(await asyncio.to_thread(disk.folder_bytes, folder))
             if not dry_run:
                 await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
-        return sizes
+        return PrunedVersions(sizes=sizes, left=[folder for folder in unused if folder not in owned])
+
+    @transactional
+    async def last_keep_every(self, tx: Transaction) -> int | None:
+        """The `train.keep_every` that the last step ran with."""
+        every: int | None = await tx.value(
+            "SELECT (config #>> '{train,keep_every}')::integer FROM _steps ORDER BY step DESC LIMIT 1"
+        )
+        return every
 
     @asynccontextmanager
     async def _keeping_the_log_short(self) -> AsyncIterator[None]:

@@ -16,12 +16,12 @@ from tests.support.stack import make_settings, run_command
 MIB = 2**20
 
 
-async def take_steps(pool, count, checkpoint_bytes):
+async def take_steps(pool, count, checkpoint_bytes, suffix=""):
     async with pool.trainer_lock() as lock:
         for _ in range(count):
             await score(pool, await open_group(pool))
             batch = await lock.window.take(1)
-            folder = pool.settings.weights_dir / f"step-{batch.step}"
+            folder = pool.settings.weights_dir / f"step-{batch.step}{suffix}"
             folder.mkdir(parents=True)
             (folder / "weights").write_bytes(bytes(checkpoint_bytes))
             await commit(pool, lock, batch, replace(some_weights(), path=folder))
@@ -42,9 +42,28 @@ async def test_status_warns_long_before_the_disk_fills_and_prune_deletes_checkpo
     assert not any("disk" in warning for warning in (await pool.status())["warnings"])
     monkeypatch.setattr(disk, "free_bytes", lambda _: disk.FULL_BYTES + 150 * MIB)
     assert "will be full in about 150 steps" in (await pool.status())["warnings"][0]
-    assert await pool.pruning.prune_versions(1, None, dry_run=True) == [MIB, MIB]
-    assert await pool.pruning.prune_versions(1, None) == [MIB, MIB]
+    assert (await pool.pruning.prune_versions(1, None, dry_run=True)).sizes == [MIB, MIB]
+    assert (await pool.pruning.prune_versions(1, None)).sizes == [MIB, MIB]
     assert [folder.name for folder in pool.settings.weights_dir.iterdir()] == ["step-3"]
+
+
+async def test_prune_keeps_the_checkpoints_that_the_trainers_keep_every_kept(pool):
+    await take_steps(pool, 3, 1)
+    await pool._database.fetch("""UPDATE _steps SET config = '{"train": {"keep_every": 2}}'""")
+    assert "deleted 1 checkpoints" in run_command("prune", "--keep-versions", "1", settings=pool.settings).stdout
+    assert sorted(folder.name for folder in pool.settings.weights_dir.iterdir()) == ["step-2", "step-3"]
+
+
+async def test_a_restored_dump_in_its_originals_home_deletes_only_the_checkpoints_that_it_wrote(pool):
+    await take_steps(pool, 2, 1)
+    await pool._database.fetch("UPDATE _experiment SET place = '1/1'")  # as in a dump of another database
+    pruned = run_command("prune", "--keep-versions", "1", settings=pool.settings)
+    assert f"gave up {pool.settings.weights_dir}/step-1 without deleting it" in pruned.stdout
+    token = await pool.experiment.token()
+    await take_steps(pool, 2, 1, suffix=f"-{token}-0")
+    await pool.pruning.prune_versions(1, None)
+    kept = sorted(folder.name for folder in pool.settings.weights_dir.iterdir())
+    assert kept == ["step-1", "step-2", f"step-4-{token}-0"]
 
 
 @pytest.fixture
