@@ -32,8 +32,8 @@ from benchmarks.tree_workloads import SYNTHETIC, synthetic, tau_bench
 from forgeway.errors import ForgewayError
 from forgeway.settings import Settings
 from forgeway.trainer.learner import Learner
-from forgeway.trainer.loss import StepFailed, TrainBatch
 from forgeway.trainer.ranks import Ranks, use_expandable_segments
+from forgeway.trainer.step.batch import StepFailed, TrainBatch
 from forgeway.trainer.tree import Forest
 from forgeway.trainer.tree.patching import swapped
 
@@ -162,9 +162,10 @@ def measure(learner, forest, is_tree, options):
 
 def cispo_batch(forest, vocabulary):
     """Advantages of 1 and -1 in turn, and the engine's logprobs at those of a uniform policy."""
-    scales = {key: (-1) ** index / sum(forest.lengths) for index, key in enumerate(forest.keys)}
+    scales = dict.fromkeys(forest.keys, 1 / sum(forest.lengths))
+    advantages = {key: (-1) ** index for index, key in enumerate(forest.keys)}
     sampled = {entry.key: np.full(len(entry.targets), -math.log(vocabulary), np.float32) for entry in forest.entries}
-    return TrainBatch(forest, scales, sampled)
+    return TrainBatch(forest, scales, sampled, advantages)
 
 
 def seconds_of(work, device):

@@ -17,6 +17,8 @@ from .types import Call, Episode, Group
 
 _NOT_ACTIONS = ("undelivered", "late", "engine_error", "pinned", "other_model", "upstream")
 """Calls that are excluded for these reasons are no steps of the episode: they earn nothing and discount nothing."""
+_ROUNDING = 1e-12
+"""A difference below this share of the returns' size is rounding noise."""
 
 
 class _EpisodeReturns(NamedTuple):
@@ -26,8 +28,18 @@ class _EpisodeReturns(NamedTuple):
     """The episode's term in the baseline."""
 
 
+def batch_advantages(groups: Sequence[Group], settings: RewardSettings) -> dict[str, float]:
+    """What the trainer uses: each group's `advantages`, scaled as `reward.normalize` says."""
+    normalized = {}
+    for together in [groups] if settings.normalize == "batch" else [[group] for group in groups]:
+        spread = 1.0 if settings.normalize == "none" else _spread(together, settings)
+        for group in together:
+            normalized |= {call_id: value / spread for call_id, value in advantages(group, settings).items()}
+    return normalized
+
+
 def advantages(group: Group, settings: RewardSettings) -> dict[str, float]:
-    """The advantage of each call that is trained on, by the call's id."""
+    """The advantage of each call that is trained on, by the call's id, before any normalization."""
     returns = _group_returns(group, settings)
     baseline = statistics.fmean(episode.mean for episode in returns) if returns else 0.0
     return {call_id: value - baseline for episode in returns for call_id, value in episode.by_call.items()}
@@ -41,7 +53,7 @@ def drop_reason(group: Group, settings: RewardSettings) -> str | None:
         return "too_few"
     # Compare the returns and the baseline, not the advantages: their rounding noise around 0 would pass for a signal.
     values.append(statistics.fmean(episode.mean for episode in returns))
-    return "no_signal" if math.isclose(min(values), max(values), rel_tol=1e-12) else None
+    return "no_signal" if math.isclose(min(values), max(values), rel_tol=_ROUNDING) else None
 
 
 def speeds(group: Group, settings: RewardSettings) -> dict[str, float]:
@@ -55,6 +67,15 @@ def speeds(group: Group, settings: RewardSettings) -> dict[str, float]:
     median = max(statistics.median(seconds.values()), 1e-9) if seconds else 1.0
     of_successes = {episode_id: median / (median + taken) for episode_id, taken in seconds.items()}
     return {episode.id: of_successes.get(episode.id, 0.0) for episode in episodes}
+
+
+def _spread(groups: Sequence[Group], settings: RewardSettings) -> float:
+    """The population standard deviation of the episodes' returns, or 1 if they are equal."""
+    returns = [episode.mean for group in groups for episode in _group_returns(group, settings)]
+    # The calls of equal episodes may still differ, and must not be divided by rounding noise.
+    if not returns or math.isclose(min(returns), max(returns), rel_tol=_ROUNDING):
+        return 1.0
+    return statistics.pstdev(returns)
 
 
 def _policy_episodes(group: Group) -> list[Episode]:

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from forgeway.advantages import advantages, drop_reason
+from forgeway.advantages import advantages, batch_advantages, drop_reason
 from forgeway.pool import open_pool
 from forgeway.settings import RewardSettings
 from forgeway.types import Call, Episode, Group
@@ -74,6 +74,29 @@ def test_splitting_an_episode_into_branches_changes_no_other_advantage(rewards, 
     split = episode(rewards[0], *(f"branch{at}" for at in range(branches)))
     expected = {f"branch{at}": whole["one"] for at in range(branches)} | {k: v for k, v in whole.items() if k != "one"}
     assert advantages_of(split, *others) == expected
+
+
+@pytest.mark.parametrize(
+    ("normalize", "expected"),
+    [
+        ("none", {"a": -1, "b": 1, "b2": 1, "c": -7, "d": 7}),
+        ("group", {"a": -1, "b": 1, "b2": 1, "c": -1, "d": 1}),
+        # The returns 0, 2, 18 and 32 have the mean 13 and the variance (169 + 121 + 25 + 361) / 4 = 13².
+        ("batch", {"a": -1 / 13, "b": 1 / 13, "b2": 1 / 13, "c": -7 / 13, "d": 7 / 13}),
+    ],
+)
+def test_normalizing_divides_by_the_population_deviation_in_which_each_episode_counts_once(normalize, expected):
+    groups = [
+        Group(id="near", episodes=[episode(0, "a"), episode(2, "b", "b2")]),
+        Group(id="far", episodes=[episode(18, "c"), episode(32, "d")]),
+    ]
+    assert batch_advantages(groups, RewardSettings(normalize=normalize)) == pytest.approx(expected)
+
+
+def test_equal_episodes_whose_calls_differ_are_not_divided_by_rounding_noise():
+    episodes = [episode(0.1 + 0.2, "a"), episode(-0.2, call("b", bonus=1), "b2")]
+    found = batch_advantages([Group(id="g", episodes=episodes)], RewardSettings(normalize="group"))
+    assert found == pytest.approx({"a": 0, "b": 0.5, "b2": -0.5})
 
 
 def test_equal_returns_are_no_signal_whatever_their_rounding():

@@ -21,7 +21,8 @@ from .ranks import Ranks
 
 ENOUGH_EFFECT = 1.0
 """The mean change of a logprob. It is far above rounding, and a much stronger canary would amplify the rounding too."""
-_STRENGTHS = [2.0**power for power in range(-8, 1)]
+_STRENGTHS = [2.0**power for power in range(-7, 2)]
+"""The size of each layer's update, as a multiple of its input's, whatever the adapter's scale."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def make_canary(
     saved = {name: weight.detach().clone() for name, weight in parameters.items()}
     canary, rank_one = None, files.of_rank_one()
     for strength in _STRENGTHS:
-        weights = _random_weights(parameters, strength)
+        weights = _random_weights(parameters, strength / files.scale)
         for name, weight in parameters.items():
             _set_padded(weight, weights[name])
         logprobs = ranks.compute.broadcast(probe())  # so that all ranks stop at the same strength

@@ -20,11 +20,11 @@ from .checkpoint import folders
 from .checkpoint.hf_files import AdapterFiles
 from .checkpoint.write import SavedModel, write_version
 from .draft import Draft
-from .loss import StepFailed, TrainBatch
 from .model.token_budget import limit_gpu_memory
 from .model.trained import LoadDecoder, TrainedModel
 from .optimizer import Optimizer
 from .ranks import Ranks
+from .step.batch import StepFailed, TrainBatch
 from .step.microbatches import Microbatches
 from .tree import Forest
 
@@ -43,10 +43,13 @@ class Learner:
         self._ranks = ranks
         self._snapshots: list[SavedModel] = []
         self._grad_norm = math.nan
-        limit_gpu_memory(ranks.device, settings.train.gpu_memory_fraction)
+        train = settings.train
+        limit_gpu_memory(ranks.device, train.gpu_memory_fraction)
         try:
-            self.policy = TrainedModel(settings.model, load, train=settings.train, ranks=ranks)
-            self.optimizer = Optimizer(self.policy.parameters, ranks)
+            self.policy = TrainedModel(settings.model, load, train=train, ranks=ranks)
+            self.optimizer = Optimizer(
+                self.policy.parameters, ranks, max_grad_norm=train.max_grad_norm, weight_decay=train.weight_decay
+            )
         except torch.OutOfMemoryError:
             raise ForgewayError(
                 f"the model {settings.model!r} and its optimizer do not fit {ranks.device}; free the device, raise "

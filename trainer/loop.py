@@ -14,8 +14,9 @@ from typing import Any
 from forgeway.pool import Batch, Pool, TrainerLock
 
 from .learner import Learner
-from .loss import StepFailed
 from .rank_calls import AllRanks
+from .step import schedule
+from .step.batch import StepFailed
 from .step.gradients import Gradients
 from .step.tuning import LiveTuning
 from .trackers import Trackers, tracking
@@ -41,7 +42,7 @@ async def _run_steps(
     await store.load_newest()
     tuning = LiveTuning(pool)
     gradients = Gradients(pool.settings, lock, all_ranks, store, progress, first_step=step + 1)
-    log.info("ready for step %s", step + 1)
+    log.info("ready for step %s: loss %s, %s", step + 1, tuning.train.loss, schedule.describe(tuning.train))
 
     while step != pool.settings.train.max_steps:
         progress.doing = None
@@ -51,9 +52,11 @@ async def _run_steps(
             train_batch, metrics = await gradients.compute(batch)
 
             started = time.monotonic()
-            await store.update(tuning.train.learning_rate)
+            metrics["learning_rate"] = schedule.learning_rate(tuning.train, batch.step)
+            await store.update(metrics["learning_rate"])
             probe = await all_ranks.compute(Learner.snapshot)
             metrics["seconds"] += time.monotonic() - started
+            metrics["tokens_per_second"] = metrics["tokens"] / metrics["seconds"]
 
             progress.doing = f"saving step {batch.step}"
             save = store.save(f"step-{batch.step:06}", probe)
@@ -92,6 +95,7 @@ async def _released_on_failure(lock: TrainerLock, batch: Batch) -> AsyncIterator
 
 def _summary(metrics: dict[str, Any]) -> str:
     return (
-        "reward {reward_mean:.3f}, grad norm {grad_norm:.3g}, entropy {entropy:.3f}, logprob diff {logprob_diff:.2g}, "
-        "lag {lag_mean:.1f}, {groups} groups, {tokens:,} tokens ({tree_ratio:.1f}x merged), {seconds:.1f} s"
+        "reward {reward_mean:.3f}, learning rate {learning_rate:.3g}, grad norm {grad_norm:.3g}, "
+        "entropy {entropy:.3f}, logprob diff {logprob_diff:.2g}, lag {lag_mean:.1f}, {groups} groups, "
+        "{tokens:,} tokens ({tree_ratio:.1f}x merged), {seconds:.1f} s"
     ).format_map(metrics)

@@ -73,7 +73,9 @@ async def lead(settings: Settings, job: Job, all_ranks: AllRanks) -> None:
     async with open_pool(settings) as opened:
         pool = opened.retrying(math.inf)  # the trainer waits out any outage of Postgres
         async with pool.trainer_lock(lambda: asdict(progress) | own_settings) as lock:
-            await pool.experiment.check_identity(tokenizer=fingerprint, lora_rank=settings.train.lora_rank)
+            await pool.experiment.check_identity(
+                tokenizer=fingerprint, lora_rank=settings.train.lora_rank, lora_alpha=settings.train.adapter_alpha
+            )
             await job(pool, lock, all_ranks, progress)
     await all_ranks.dismiss()
 

@@ -19,8 +19,6 @@ from torch.optim.adamw import adamw
 
 from .ranks import Ranks
 
-MAX_GRAD_NORM = 1.0
-
 
 @dataclass(frozen=True)
 class Snapshot:
@@ -37,8 +35,12 @@ class Snapshot:
 
 
 class Optimizer:
-    def __init__(self, parameters: Mapping[str, Tensor], ranks: Ranks) -> None:
+    def __init__(
+        self, parameters: Mapping[str, Tensor], ranks: Ranks, *, max_grad_norm: float = 1.0, weight_decay: float = 0.0
+    ) -> None:
         self._parameters = parameters
+        self._max_grad_norm = max_grad_norm
+        self._weight_decay = weight_decay
         self._ranks = ranks
         self._means = {name: torch.zeros_like(_local(weight)) for name, weight in parameters.items()}
         self._squares = {name: torch.zeros_like(mean) for name, mean in self._means.items()}
@@ -70,12 +72,12 @@ class Optimizer:
             [],
             [torch.full((), float(self._updates), device=device) for _ in rows],
             fused=True,
-            grad_scale=torch.tensor(max(1.0, grad_norm / MAX_GRAD_NORM), device=device),
+            grad_scale=torch.tensor(max(1.0, grad_norm / self._max_grad_norm), device=device),
             amsgrad=False,
             beta1=0.9,
             beta2=0.95,
             lr=learning_rate,
-            weight_decay=0.0,
+            weight_decay=self._weight_decay,
             eps=1e-15,
             maximize=False,
         )

@@ -15,8 +15,8 @@ from forgeway.errors import ForgewayError
 from forgeway.settings import Settings
 
 from .learner import Learner
-from .loss import StepFailed
 from .ranks import Channel, Ranks
+from .step.batch import StepFailed
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -15,8 +15,8 @@ from forgeway.errors import ForgewayError
 from forgeway.pool import Candidate, Pool, TrainerLock
 
 from .learner import Learner
-from .loss import StepFailed, TrainBatch
 from .rank_calls import AllRanks
+from .step.batch import StepFailed, TrainBatch
 from .versions import Progress, VersionStore
 
 log = logging.getLogger(__name__)

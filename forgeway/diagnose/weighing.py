@@ -10,7 +10,10 @@ _SHAPE_LEARNING = (
     "train.learning_rate",
     "train.groups_per_step",
     "train.temperature",
+    "train.loss",
     "train.max_is_weight",
+    "train.trust_region",
+    "reward.normalize",
     "window.capacity",
     "window.group_size",
 )

@@ -11,15 +11,20 @@ from .errors import NoExperiment, Superseded
 class Experiment(Part):
     @transactional
     async def check_identity(
-        self, tx: Transaction, *, tokenizer: str | None = None, lora_rank: int | None = None
+        self,
+        tx: Transaction,
+        *,
+        tokenizer: str | None = None,
+        lora_rank: int | None = None,
+        lora_alpha: int | None = None,
     ) -> None:
-        """Refuse a model, tokenizer or rank other than the experiment's. None means that the caller does not use it.
+        """Refuse a model, tokenizer or adapter other than the experiment's. None means that the caller does not use it.
 
-        The first call or version fixes the model and tokenizer, and the first version fixes the rank. Until then they
-        may change, so that a first start with a wrong setting does not use up the experiment's name.
+        The first call or version fixes the model and tokenizer, and the first version fixes the adapter. Until then
+        they may change, so that a first start with a wrong setting does not use up the experiment's name.
         """
         stored = await tx.one(
-            """SELECT model, tokenizer, lora_rank, EXISTS (SELECT FROM _calls) AS called,
+            """SELECT model, tokenizer, lora_rank, lora_alpha, EXISTS (SELECT FROM _calls) AS called,
                       EXISTS (SELECT FROM _versions WHERE version > 0) AS trained
                FROM _experiment FOR UPDATE"""
         )
@@ -28,6 +33,7 @@ class Experiment(Part):
             ("model", stored.model, self._settings.model, used),
             ("tokenizer", stored.tokenizer, tokenizer, used),
             ("train.lora_rank", stored.lora_rank, lora_rank, stored.trained),
+            ("train.lora_alpha", stored.lora_alpha, lora_alpha, stored.trained),
         ):
             if is_fixed and old is not None and new is not None and old != new:
                 raise ForgewayError(
@@ -36,10 +42,12 @@ class Experiment(Part):
                 )
         await tx.run(
             """UPDATE _experiment
-               SET model = :model, tokenizer = coalesce(:tokenizer, tokenizer), lora_rank = coalesce(:rank, lora_rank)""",
+               SET model = :model, tokenizer = coalesce(:tokenizer, tokenizer),
+                   lora_rank = coalesce(:rank, lora_rank), lora_alpha = coalesce(:alpha, lora_alpha)""",
             model=self._settings.model,
             tokenizer=tokenizer,
             rank=lora_rank,
+            alpha=lora_alpha,
         )
 
     @transactional

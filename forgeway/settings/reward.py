@@ -49,6 +49,8 @@ class RewardSettings(Section):
     """γ: the discount factor, applied from each call to the call before it."""
     baseline: Literal["task", "domain"] = "task"
     """How episodes that arrive without a group are grouped for a baseline. Use `domain` if tasks never repeat."""
+    normalize: Literal["none", "group", "batch"] = "none"
+    """Divides advantages by the population standard deviation of the episodes' returns, in their group or batch."""
     success: float = 1.0
     """The lowest outcome reward that counts as a success. Only successes get the speed bonus."""
     checks: Checks = Field(default={})

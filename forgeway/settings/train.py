@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, field_validator
+from pydantic import Field, ValidationError, ValidationInfo, ValidatorFunctionWrapHandler, field_validator
 
 from .section import Section
 
@@ -15,13 +15,31 @@ class TrainSettings(Section):
     max_steps: int | None = Field(default=None, ge=0)
     """The step at which the trainer exits, counted from the experiment's start. Absent: no end."""
     learning_rate: float = Field(default=1e-5, gt=0)
-    """AdamW's learning rate."""
+    """AdamW's learning rate, before any warm-up or decay."""
+    warmup_steps: int = Field(default=0, ge=0)
+    """Step s uses `learning_rate` × min(1, s / `warmup_steps`)."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the learning rate falls toward 0 after the warm-up. `linear` and `cosine` need `max_steps`."""
+    weight_decay: float = Field(default=0.0, ge=0)
+    """AdamW's weight decay, on every trained weight."""
+    max_grad_norm: float = Field(default=1.0, gt=0)
+    """A gradient with a larger norm is scaled down to this one."""
     lora_rank: int = Field(default=16, ge=0)
     """The rank of the LoRA adapter; 0 trains the full weights."""
+    lora_alpha: int | None = Field(default=None, ge=1, lt=2**31)
+    """The adapter's output is multiplied by `lora_alpha` / `lora_rank`. Absent: twice the rank."""
     temperature: float = Field(default=1.0, ge=0.01, le=2)
     """The temperature of trained calls whose client asks for none, or for 0."""
+    loss: Literal["cispo", "ppo"] = "cispo"
+    """The loss of each sampled token."""
     max_is_weight: float = Field(default=5.0, gt=0)
     """CISPO's cap on a token's importance weight."""
+    ppo_clip_low: float = Field(default=0.2, gt=0, lt=1)
+    """PPO clips a token's importance weight at 1 minus this."""
+    ppo_clip_high: float = Field(default=0.2, gt=0)
+    """PPO clips a token's importance weight at 1 plus this."""
+    trust_region: float | None = Field(default=None, gt=0, le=1)
+    """Drops a token whose probability has moved by more than this in its advantage's direction. Absent: off."""
     seed: int = Field(default=0, ge=0, lt=2**63)
     """Seeds the adapter's first weights, and the order in which `sft` takes episodes."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -40,6 +58,21 @@ class TrainSettings(Section):
     """A small model with the same vocabulary, trained along with the policy as vLLM's speculative draft."""
     draft_learning_rate: float = Field(default=5e-5, gt=0)
     """AdamW's learning rate for the draft, whose full weights are trained."""
+
+    @property
+    def adapter_alpha(self) -> int:
+        """The `lora_alpha` that is in force; 0 with full weights."""
+        if self.lora_rank and self.lora_alpha:
+            return self.lora_alpha
+        return 2 * self.lora_rank
+
+    @field_validator("schedule")
+    @classmethod
+    def _a_decay_has_an_end(cls, schedule: str, earlier: ValidationInfo) -> str:
+        # A `max_steps` that is invalid is missing here, and has an error of its own.
+        if schedule != "constant" and earlier.data.get("max_steps", 0) is None:
+            raise ValueError("it needs train.max_steps, the step at which the decay ends")
+        return schedule
 
     @field_validator("compile", mode="wrap")
     @classmethod

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 from forgeway.gateway.call.response import HEARTBEAT_SECONDS
 from forgeway.jsontext import storable
 from forgeway.pool.window.groups import load_group
-from forgeway.trainer.loss import TrainBatch
+from forgeway.trainer.step.batch import TrainBatch
 from tests.chaos.agents import BLAMED, CUT_OFF
 from tests.support.training import new_learner, saved_weights
 

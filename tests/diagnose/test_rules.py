@@ -9,7 +9,7 @@ import torch
 
 from forgeway.diagnose import rules
 from forgeway.pool import open_pool
-from forgeway.trainer.loss import TrainBatch
+from forgeway.trainer.step.batch import TrainBatch
 from forgeway.trainer.tree import Forest
 from forgeway.types import Call, Episode, Group
 from tests.support.pool import add_call, open_group, publish, score, score_ungrouped, some_weights

@@ -16,8 +16,8 @@ from transformers import AutoModelForCausalLM
 
 from forgeway.settings import Settings
 from forgeway.trainer.learner import Learner
-from forgeway.trainer.loss import TrainBatch
 from forgeway.trainer.ranks import Ranks
+from forgeway.trainer.step.batch import TrainBatch
 from forgeway.trainer.tree import Forest, linear_head
 from forgeway.trainer.tree.attention import SegmentAttention, choice, flex, recurrent
 from tests.support.forests import plain_logprobs

@@ -35,7 +35,8 @@ async def test_the_command_trains_to_max_steps_and_leaves_versions_that_peft_loa
     assert await rows(pool, "SELECT step FROM groups ORDER BY position") == [(1,), (1,), (2,), (2,), (None,)]
     assert await rows(pool, "SELECT count(advantage) FROM calls") == [(24,)]
     metrics = (await pool.status())["metrics"]
-    assert metrics.keys() >= {*METRICS.split(), "tree_ratio", "seconds"}
+    assert metrics.keys() >= {*METRICS.split(), "tree_ratio", "seconds", "learning_rate", "mismatch_kl"}
+    assert metrics["tokens_per_second"] == pytest.approx(metrics["tokens"] / metrics["seconds"])
     assert metrics["tree_ratio"] > 1.5
 
     version = await pool.versions.newest()

@@ -5,7 +5,7 @@ from transformers import AutoModelForCausalLM
 from forgeway.errors import ForgewayError
 from forgeway.settings import RewardSettings
 from forgeway.trainer import draft
-from forgeway.trainer.loss import TrainBatch
+from forgeway.trainer.step.batch import TrainBatch
 from tests.support.forests import assert_same_gradients, plain_logits
 from tests.support.training import VOCABULARY, new_learner, random_group, save_byte_model, with_prompts, with_train
 

@@ -10,7 +10,9 @@ from transformers import AutoModelForCausalLM
 
 from forgeway.errors import ForgewayError
 from forgeway.settings import RewardSettings
-from forgeway.trainer.loss import StepFailed, TrainBatch
+from forgeway.trainer.checkpoint.export import export_weights
+from forgeway.trainer.step.batch import StepFailed, TrainBatch
+from forgeway.types import Version
 from tests.support.forests import assert_same_gradients, plain_logprobs
 from tests.support.training import new_learner, random_group, save_byte_model, with_train
 
@@ -31,16 +33,19 @@ def gradients(learner):
     return {name: weight.grad.clone() for name, weight in learner.policy.parameters.items()}
 
 
-def test_updates_are_those_of_torchs_adamw_after_clipping_to_norm_1(tiny_settings):
-    learner = new_learner(tiny_settings)
+@pytest.mark.parametrize(
+    ("train", "norm", "decay"), [({}, 1, 0), ({"max_grad_norm": 0.05, "weight_decay": 0.3}, 0.05, 0.3)]
+)
+def test_updates_are_those_of_torchs_adamw_after_clipping(tiny_settings, train, norm, decay):
+    learner = new_learner(with_train(tiny_settings, **train))
     weights = copy.deepcopy(learner.policy.parameters)
-    adamw = torch.optim.AdamW(weights.values(), lr=1e-2, betas=(0.9, 0.95), eps=1e-15, weight_decay=0)
+    adamw = torch.optim.AdamW(weights.values(), lr=1e-2, betas=(0.9, 0.95), eps=1e-15, weight_decay=decay)
     for seed, scale in enumerate([100, 0.001, 1]):
         own = batch(seed)
         metrics = learner.gradient(replace(own, scales={key: value * scale for key, value in own.scales.items()}))
         for name, gradient in gradients(learner).items():
             weights[name].grad = gradient
-        assert metrics["grad_norm"] == pytest.approx(torch.nn.utils.clip_grad_norm_(weights.values(), 1).item())
+        assert metrics["grad_norm"] == pytest.approx(torch.nn.utils.clip_grad_norm_(weights.values(), norm).item())
         adamw.step()
         learner.update(1e-2)
     torch.testing.assert_close(learner.policy.parameters, weights, atol=1e-6, rtol=0)
@@ -56,6 +61,24 @@ def test_the_adapters_gradient_is_that_of_plain_peft(tiny_settings, tmp_path):
     for model in (learner.policy.module, plain):
         plain_logprobs(model, [pair])[0].sum().backward()
     assert_same_gradients(gradients(learner), {name: w.grad for name, w in plain.named_parameters() if w.requires_grad})
+
+
+@pytest.mark.parametrize("alpha", [1, 64])
+def test_the_adapters_files_its_canary_a_resume_and_a_merge_agree_on_lora_alpha(tiny_settings, tmp_path, alpha):
+    settings, folder = with_train(tiny_settings, lora_alpha=alpha), tmp_path / "v"
+    learner = new_learner(settings)
+    probe = step(learner, 0, folder)
+    assert json.loads((folder / "adapter_config.json").read_text())["lora_alpha"] == alpha
+    assert step(new_learner(settings, folder), 1) == step(learner, 1)
+
+    version = Version(version=1, state="live", name="v1", path=str(folder), lora_rank=4, probe=probe)
+    export_weights(settings.model, version, tmp_path / "merged", merge=True, dtype="float32")
+    merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    canary = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(settings.model), folder / "canary")
+    for model, expected in ((merged, probe.logprobs), (canary, probe.canary_logprobs)):
+        found = plain_logprobs(model, [(probe.ids[:1], probe.ids[1:])])[0]
+        assert found.tolist() == pytest.approx(expected, abs=1e-3)
+    assert probe.canary_logprobs == pytest.approx(new_learner(tiny_settings).snapshot().canary_logprobs, abs=1e-3)
 
 
 def test_the_seed_alone_decides_the_first_adapter(tiny_settings):

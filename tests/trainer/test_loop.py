@@ -104,11 +104,31 @@ async def test_folders_that_are_not_this_experiments_are_left_alone(filled):
     assert all(folder.exists() for folder in others)
 
 
-async def test_another_lora_rank_is_refused(filled):
+async def test_another_lora_rank_or_alpha_is_refused(filled):
     pool = await filled([0])
     await run_trainer(pool.settings, max_steps=1)
     with pytest.raises(ForgewayError, match="lora_rank 4, not 8"):
         await run_trainer(pool.settings, lora_rank=8)
+    with pytest.raises(ForgewayError, match="lora_alpha 8, not 4"):
+        await run_trainer(pool.settings, lora_alpha=4)
+    await run_trainer(pool.settings, lora_alpha=8, max_steps=1)
+
+
+async def test_each_step_uses_records_and_logs_its_scheduled_rate_across_a_restart(filled, monkeypatch, caplog):
+    pool = await filled(range(4), warmup_steps=2, schedule="linear", max_steps=4)
+    used, update = [], Learner.update
+    monkeypatch.setattr(Learner, "update", lambda learner, rate: (used.append(rate), update(learner, rate)))
+    caplog.set_level("INFO", loop.log.name)
+    with monkeypatch.context() as patch, pytest.raises(Died):
+        before_call(patch, loop, "_summary", 1, die)
+        await run_trainer(pool.settings)
+    await run_trainer(pool.settings)
+
+    assert used == [0.005, 0.01, 0.01, 0.005]
+    recorded = await rows(pool, "SELECT (metrics ->> 'learning_rate')::float8 FROM steps ORDER BY step")
+    assert [rate for (rate,) in recorded] == used
+    assert "step 2: loss cispo, learning rate 0.01, warm-up until step 2, linear decay until step 4" in caplog.text
+    assert ", learning rate 0.005, " in next(line for line in caplog.messages if line.startswith("step 4: "))
 
 
 async def test_a_commit_whose_answer_is_lost_counts_once(filled, undisturbed, monkeypatch):

@@ -10,7 +10,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 from forgeway.hub import load_tokenizer
 from forgeway.settings import RewardSettings
-from forgeway.trainer.loss import StepFailed, TrainBatch
+from forgeway.trainer.step.batch import StepFailed, TrainBatch
 from forgeway.types import Call, Episode, Group
 from tests.support.forests import assert_same_gradients, plain_logits
 from tests.support.training import new_learner, random_group, with_prompts, with_train
@@ -27,16 +27,21 @@ def changed(group, change):
     return replace(group, episodes=[replace(one, calls=[*map(change, one.calls)]) for one in group.episodes])
 
 
-def test_the_loss_and_its_gradient_are_those_of_trls_cispo(tiny_settings, tmp_path):
-    learner = new_learner(with_train(tiny_settings, lora_rank=0, token_budget=50))
+@pytest.mark.parametrize(
+    ("ours", "trls"),
+    [
+        ({}, {"loss_type": "cispo", "epsilon_high": 5.0}),
+        ({"loss": "ppo", "ppo_clip_high": 0.28}, {"loss_type": "dapo", "epsilon": 0.2, "epsilon_high": 0.28}),
+    ],
+)
+def test_the_loss_and_its_gradient_are_those_of_trl(tiny_settings, tmp_path, ours, trls):
+    learner = new_learner(with_train(tiny_settings, lora_rank=0, token_budget=50, **ours))
     group = changed(random_group(0, episodes=5), lambda call: replace(call, temperature=0.6))
     model = copy.deepcopy(learner.policy.module)
     metrics, found = gradient(learner, [group])
     assert 0.05 < metrics["clip_fraction"] < 0.95
 
-    config = GRPOConfig(
-        tmp_path, loss_type="cispo", epsilon_high=5.0, temperature=0.6, use_cpu=True, bf16=False, report_to=[]
-    )
+    config = GRPOConfig(tmp_path, temperature=0.6, use_cpu=True, bf16=False, report_to=[], **trls)
     tokenizer = load_tokenizer(tiny_settings.model)
     tokenizer.pad_token = tokenizer.eos_token
     trl = GRPOTrainer(
@@ -89,6 +94,7 @@ def test_calls_sampled_from_these_weights_have_ratio_1_at_each_ones_temperature(
     )
     metrics, _ = gradient(learner, [group])
     assert metrics["logprob_diff"] < 1e-5
+    assert 0 <= metrics["mismatch_kl"] < 1e-10
     assert (metrics["clip_fraction"], metrics["truncated_fraction"]) == (0, 1 / 6)
     assert metrics["entropy"] == pytest.approx(sum(entropies) / len(entropies))
 

@@ -11,9 +11,9 @@ from torch._dynamo.utils import counters
 from forgeway.errors import ForgewayError
 from forgeway.settings import RewardSettings
 from forgeway.trainer.learner import Learner
-from forgeway.trainer.loss import TrainBatch
 from forgeway.trainer.optimizer import read_weights
 from forgeway.trainer.ranks import Ranks
+from forgeway.trainer.step.batch import TrainBatch
 from forgeway.up.ports import free_port
 from tests.support.training import (
     CPU,

@@ -9,8 +9,8 @@ import torch
 from forgeway.errors import ForgewayError
 from forgeway.gateway.importing.command import import_episodes
 from forgeway.pool import Candidate
-from forgeway.trainer.loss import TrainBatch
 from forgeway.trainer.sft import Recipe, fine_tune, split
+from forgeway.trainer.step.batch import TrainBatch
 from forgeway.up.ports import free_port
 from tests.support.forests import plain_logprobs
 from tests.support.training import (

@@ -10,8 +10,8 @@ import torch
 
 from benchmarks import step, step_rows, step_shapes
 from benchmarks.tree_workloads import synthetic
-from forgeway.trainer.loss import TrainBatch
 from forgeway.trainer.model.layers import Layers
+from forgeway.trainer.step.batch import TrainBatch
 from forgeway.trainer.tree import Forest
 from tests.support.fast_paths import tuned_learner
 from tests.support.forests import assert_same_gradients

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftConfig
+from peft import LoraConfig
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -17,14 +17,15 @@ Weights = Iterable[tuple[str, Tensor]]
 
 
 class AdapterFiles:
-    def __init__(self, config: PeftConfig) -> None:
+    def __init__(self, config: LoraConfig) -> None:
         self._config = copy.deepcopy(config)
         self._config.inference_mode = True
+        self.scale = config.lora_alpha / config.r
 
     def of_rank_one(self) -> "AdapterFiles":
         """The files of an adapter of the same layers, with the same scale."""
         config: Any = copy.deepcopy(self._config)
-        config.r, config.lora_alpha = 1, config.lora_alpha / config.r
+        config.r, config.lora_alpha = 1, self.scale
         return AdapterFiles(config)
 
     def write(self, folder: Path, weights: Weights) -> None:

@@ -47,7 +47,7 @@ class TrainedModel:
         self.files: AdapterFiles | ModelFiles
         self.module: nn.Module = decoder
         if train.lora_rank:
-            self.module = adapted = _with_adapter(decoder, train.lora_rank, train.seed)
+            self.module = adapted = _with_adapter(decoder, train)
             self.files = AdapterFiles(adapted.peft_config["default"])
         else:
             self.files = ModelFiles(decoder, source)
@@ -117,19 +117,19 @@ def _nonzero_adapter(model: nn.Module) -> Iterator[None]:
         weight.zero_()
 
 
-def _with_adapter(decoder: PreTrainedModel, rank: int, seed: int) -> Any:
+def _with_adapter(decoder: PreTrainedModel, train: TrainSettings) -> Any:
     # PEFT's "all-linear" would also adapt fused experts and routers, in a form that engines do not load.
     head = decoder.get_output_embeddings()
     linear = {name: layer for name, layer in decoder.named_modules() if isinstance(layer, nn.Linear | Conv1D)}
     config = LoraConfig(
-        r=rank,
-        lora_alpha=2 * rank,
+        r=train.lora_rank,
+        lora_alpha=train.adapter_alpha,
         target_modules=[name for name, layer in linear.items() if layer is not head],
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in linear.values()),
         task_type="CAUSAL_LM",
     )
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
+        torch.manual_seed(train.seed)
         adapted = get_peft_model(decoder, config)
     for layer in adapted.modules():
         if isinstance(layer, LoraLayer):

@@ -1,1 +1,1 @@
-"""The parts of a training step: its micro-batches, computing the next gradient ahead, and live tuning."""
+"""The parts of a training step: its batch, objective, micro-batches and learning rate, looking ahead, and live tuning."""

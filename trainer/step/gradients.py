@@ -15,9 +15,9 @@ from forgeway.settings import Settings
 from forgeway.types import Group
 
 from ..learner import Learner
-from ..loss import StepFailed, TrainBatch
 from ..rank_calls import AllRanks
 from ..versions import Progress, VersionStore
+from .batch import StepFailed, TrainBatch
 
 LOOK_AHEAD_SECONDS = 0.25
 """How long a save runs before the trainer looks for the next batch, and how often it looks again."""

@@ -18,11 +18,12 @@ from forgeway.settings import Settings
 
 from ..checkpoint import folders
 from ..draft import Draft, score_with_top
-from ..loss import StepFailed, TrainBatch
 from ..model.token_budget import Budget, Plan, is_out_of_memory
 from ..model.trained import TrainedModel
 from ..ranks import Ranks
 from ..tree.fast_paths import describe, warn_dropped
+from .batch import StepFailed, TrainBatch
+from .objective import Objective
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ log = logging.getLogger(__name__)
 class Microbatches:
     def __init__(self, policy: TrainedModel, settings: Settings, ranks: Ranks) -> None:
         self._policy = policy
-        self._max_is_weight = settings.train.max_is_weight
+        self._objective = Objective(settings.train)
         self._ranks = ranks
         # Written by a rank that ran out of memory, for the restart. Deleting it makes the trainer measure again.
         self._budget_file = settings.weights_dir / f"token-budget-of-{ranks.size}-ranks"
@@ -80,8 +81,8 @@ class Microbatches:
             policy.layers.checkpointing = checkpointing
             with policy.precision():
                 scores, top = score_with_top(policy.scorer, part) if draft else (policy.scorer.score(part), None)
-            loss, share = batch.loss(part, scores, self._max_is_weight)
-            self._backward(loss)
+            d_logprobs, share = self._objective.share(batch, part, scores)
+            self._backward((d_logprobs * scores.logprobs).sum())
             shares.append(share)
             if draft and top:
                 draft.model.layers.checkpointing = checkpointing

@@ -102,7 +102,8 @@ async def test_the_gradient_reaches_the_context_action_the_summary_and_the_rewri
 
     from forgeway.pool import open_pool
     from forgeway.pool.window.groups import load_group
-    from forgeway.trainer.loss import TrainBatch
+    from forgeway.trainer.step.batch import TrainBatch
+    from forgeway.trainer.step.objective import Objective
     from forgeway.trainer.tree import Scorer
     from tests.support.tiny_models import tiny_model
 
@@ -117,14 +118,14 @@ async def test_the_gradient_reaches_the_context_action_the_summary_and_the_rewri
         batch = TrainBatch.from_groups([await load_group(tx, group.id)], gateway.settings.reward)
     model = tiny_model(vocab_size=49152)
     scores = Scorer(model).score(batch.forest)
-    scores.logprobs.retain_grad()
-    batch.loss(batch.forest, scores, 5.0)[0].backward()
+    d_logprobs = Objective(gateway.settings.train).share(batch, batch.forest, scores).d_logprobs
+    scores.logprobs.backward(d_logprobs)
     by_call = {
         key: (logprobs, gradient)
         for key, logprobs, gradient in zip(
             batch.forest.keys,
             scores.logprobs.split(batch.forest.lengths),
-            scores.logprobs.grad.split(batch.forest.lengths),
+            d_logprobs.split(batch.forest.lengths),
             strict=True,
         )
     }

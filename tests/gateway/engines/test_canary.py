@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from forgeway.gateway.engines.probes import compare_canary, compare_with_trainer
-from forgeway.trainer.loss import TrainBatch
+from forgeway.trainer.step.batch import TrainBatch
 from forgeway.types import CANARY_FOLDER
 from tests.support.fleet import call, commit_version, reaches, release, until
 from tests.support.scripted_engine import PROBE_IDS, save_scripted_version, scripted_logprobs

@@ -1,0 +1,98 @@
+"""What a step minimizes: the configured loss of each token, weighted by the token's share of the batch.
+
+Each token's share is fixed before the batch is split. So the parts of any split into micro-batches and ranks add up to
+the same loss, the same metrics and the same gradient.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from forgeway.settings import TrainSettings
+
+from ..loss import Tokens, cispo, outside_trust_region, ppo
+from ..tree import Forest, Scores
+from .batch import Logprobs, TrainBatch
+
+
+class Share(NamedTuple):
+    """One micro-batch's part of the step."""
+
+    d_logprobs: Tensor
+    """The gradient of the batch's loss for each of the micro-batch's logprobs."""
+    metrics: dict[str, Tensor]
+    """They stay on the device: reading one would make the host wait before it can queue the backward."""
+
+
+class Objective:
+    def __init__(self, train: TrainSettings) -> None:
+        self._train = train
+        self._loss = _configured_loss(train)
+
+    def share(self, batch: TrainBatch, part: Forest, scores: Scores) -> Share:
+        device = scores.logprobs.device
+        if not len(scores.logprobs):  # a rank with too little work
+            return Share(torch.zeros_like(scores.logprobs), {})
+        scales = _repeated(batch.scales, part, device)
+        by_token = {"entropy": scores.entropies}
+        with torch.enable_grad():
+            logprobs = scores.logprobs.detach().requires_grad_()
+            if batch.sampled is None:
+                losses = -logprobs
+            else:
+                tokens = Tokens(
+                    logprobs=logprobs,
+                    sampled_logprobs=_joined(batch.sampled, part, device),
+                    advantages=_repeated(batch.advantages, part, device),
+                    entropies=scores.entropies,
+                )
+                losses, own_metrics = self._token_losses(tokens)
+                by_token |= own_metrics
+            loss = (scales * losses).sum()
+            (d_logprobs,) = torch.autograd.grad(loss, logprobs)
+        count = sum(batch.forest.lengths)
+        means = {name: values.double().sum() / count for name, values in by_token.items()}
+        return Share(d_logprobs, {"loss": loss.detach()} | means)
+
+    def _token_losses(self, tokens: Tokens) -> tuple[Tensor, dict[str, Tensor]]:
+        """Each token's loss, and its value of each metric that is a mean over tokens."""
+        log_ratios = tokens.log_ratios.double()
+        metrics = {
+            "logprob_diff": log_ratios.abs(),
+            "mismatch_kl": log_ratios.expm1() - log_ratios,
+            "clip_fraction": self._is_clipped(tokens),
+        }
+        losses = self._loss(tokens)
+        if self._train.trust_region is not None:
+            metrics["trust_region_fraction"] = dropped = outside_trust_region(tokens, self._train.trust_region)
+            losses = losses.masked_fill(dropped, 0)
+        return losses, metrics
+
+    def _is_clipped(self, tokens: Tokens) -> Tensor:
+        train = self._train
+        if train.loss != "ppo":
+            return tokens.log_ratios > math.log(train.max_is_weight)
+        too_high = (tokens.advantages > 0) & (tokens.log_ratios > math.log1p(train.ppo_clip_high))
+        too_low = (tokens.advantages < 0) & (tokens.log_ratios < math.log1p(-train.ppo_clip_low))
+        return too_high | too_low
+
+
+def _configured_loss(train: TrainSettings) -> Callable[[Tokens], Tensor]:
+    if train.loss == "ppo":
+        return partial(ppo, clip_low=train.ppo_clip_low, clip_high=train.ppo_clip_high)
+    return partial(cispo, max_is_weight=train.max_is_weight)
+
+
+def _repeated(by_call: Mapping[str, float], part: Forest, device: torch.device) -> Tensor:
+    """Each call's value, once for each of its sampled tokens."""
+    values = np.array([by_call[key] for key in part.keys], np.float64)
+    return torch.from_numpy(values.repeat(part.lengths)).to(device)
+
+
+def _joined(by_call: Logprobs, part: Forest, device: torch.device) -> Tensor:
+    return torch.from_numpy(np.concatenate([by_call[key] for key in part.keys])).to(device)
