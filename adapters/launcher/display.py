@@ -77,7 +77,11 @@ class Display:
             domains = metrics.get("reward_by_domain", {})
             each = ", ".join(f"{name} {reward:.3f}" for name, reward in sorted(domains.items()))
             summary = f"step {status['step']}: reward {metrics['reward_mean']:.3f}"
-            self.say(f"{summary} ({each})" if len(domains) > 1 else summary)
+            if len(domains) > 1:
+                summary += f" ({each})"
+            if "learning_rate" in metrics:  # a trainer of release 0.1 does not record it
+                summary += f", learning rate {metrics['learning_rate']:.3g}"
+            self.say(summary)
         self._step = status["step"]
         if self.running:
             self._busy_at = now
