@@ -31,7 +31,8 @@ class _Command(NamedTuple):
 _SECTIONS = {
     "Train and evaluate": {
         "demo": _Command("adapters.demo.command:demo", "all", "Watch a small model learn a tool task on this machine."),
-        "run": _Command("adapters.launcher.command:run", "all", "Train any agent program on a file of tasks."),
+        "init": _Command("adapters.launcher.starter.command:init", "all", "Write a starter that trains as it is."),
+        "run": _Command("adapters.launcher.command:run", "all", "Train any agent program or function on tasks."),
         "eval": _Command("adapters.launcher.command:evaluate", "all", "Compare model versions on a file of tasks."),
         "up": _Command("commands.up:up", "all", "Serve and train a model for agents that you run yourself."),
         "import": _Command("gateway.importing.command:import_episodes", "gateway", "Store trajectories for `sft`."),
@@ -74,7 +75,8 @@ Usage: forgeway COMMAND [OPTIONS]
 
 Turn any LLM agent into an RL loop.
 
-Start with `forgeway demo`. Then train your own agent on your own tasks:
+Start with `forgeway demo`. Then `forgeway init` writes a Python agent to edit.
+Or train any program on your own tasks:
   forgeway run tasks.jsonl --verify ./verify.sh -- python agent.py {prompt}"""
 
 _CLOSING = """

@@ -8,7 +8,7 @@ import os
 import secrets
 import socket
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -113,10 +113,17 @@ def find_or_start(settings: Settings, *, trainer: bool, on_problem: Callable[[st
     if os.environ.get("FORGEWAY_URL") or (_is_listening(url) and not lacks_own_gateway(settings)):
         yield Gateway(url=url, admin_key=_admin_key(settings, url))
         return
-    # Imported only here: it needs every install group, and the launcher alone needs none.
-    from forgeway.up.stack import running
+    with ExitStack() as cleanup:
+        try:
+            # Imported only here: it needs every install group, and the launcher alone needs none.
+            from forgeway.up.stack import running
 
-    with running(settings, trainer=trainer, on_problem=on_problem) as stack:
+            stack = cleanup.enter_context(running(settings, trainer=trainer, on_problem=on_problem))
+        except ModuleNotFoundError as error:
+            raise ForgewayError(
+                f"no gateway is running at {url}, and starting one needs the all install group ({error.name} is "
+                'missing); set FORGEWAY_URL, or in Forgeway\'s folder, run: pip install ".[all]"'
+            ) from None
         yield Gateway(url=stack.url, admin_key=stack.admin_key, supervise=stack.check)
 
 

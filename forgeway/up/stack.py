@@ -155,7 +155,8 @@ def running(
     _download(settings.model, weights="torch" in packages)
     with ExitStack() as cleanup:
         cleanup.enter_context(_exiting_on_signals())
-        with Console(stderr=True).status(f"Starting the {', '.join(commands)} and database"):
+        # In a notebook, rich would ask for a library of widgets.
+        with Console(stderr=True, force_jupyter=False).status(f"Starting the {', '.join(commands)} and database"):
             postgres = None if settings.database_url else cleanup.enter_context(EmbeddedPostgres(settings.home))
             stack = Stack(settings, postgres, on_log, on_problem or on_log)
             cleanup.callback(stack.stop)

@@ -13,8 +13,8 @@ from forgeway import cli
 from forgeway.settings.load import load_settings, parse_assignments
 from tests.support.stack import run_command
 
-WITHOUT_SETTINGS = {"agent", "verify"}
-"""They run inside an episode, and read the launcher's variables."""
+WITHOUT_SETTINGS = {"agent", "verify", "init"}
+"""Two run inside an episode, and read the launcher's variables. `init` writes the first settings."""
 
 
 def parser_of(name):

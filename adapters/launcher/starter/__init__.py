@@ -1,0 +1,1 @@
+"""`forgeway init`, and the files that it writes."""
