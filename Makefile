@@ -55,6 +55,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.offline "$(TAU_BENCH)"
 	$(BIN)/python -m benchmarks.big_pool
 	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.launcher
 	$(BIN)/python -m benchmarks.dashboard
 	$(BIN)/python -m benchmarks.dashboard_episodes
 
