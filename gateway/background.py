@@ -47,6 +47,7 @@ class BackgroundTasks:
         renewal = min(self._pool.settings.window.lease_seconds, RESERVATION_SECONDS) / 3
         await asyncio.gather(
             self._every(SWEEP_SECONDS, self._sweep),
+            self._every(SWEEP_SECONDS, self._server.faults.note_deaths),
             self._every(renewal, self._renew),
             self._every(WATCH_SECONDS, self._log_stalls),
             self._every(ERASURE_SECONDS, self._follow_erasures),

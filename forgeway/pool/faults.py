@@ -40,6 +40,14 @@ _ADD = """
     WHERE id = $1 AND state = 'open' AND (origin = 'named' OR $5) FOR KEY SHARE
     RETURNING $7::int
 """
+# It is dated as the call that asked for the tool, so that any later call makes it good.
+_ADD_TO_THOSE_RUNNING_TOOLS = """
+    INSERT INTO _faults (episode_id, model, error, created_at)
+    SELECT e.id, c.model, $1, c.created_at FROM _episodes e JOIN _calls c ON c.id = e.last_call_id
+    WHERE e.state = 'open' AND c.finish_reason = 'tool_calls'
+      AND c.created_at < now() - make_interval(secs => $2) AND e.active_at > now() - make_interval(secs => $2 + $3)
+    FOR KEY SHARE OF e
+"""
 
 
 class Faults(Part):
@@ -49,3 +57,9 @@ class Faults(Part):
         model, error = fault.model and jsontext.storable(fault.model), jsontext.storable(fault.error)
         age = time.monotonic() - fault.at
         await self._database.fetch_batched(_ADD, fault.episode_id, model, error, age, fault.authorized, fault.upstream)
+
+    @retried
+    async def add_to_those_running_tools(self, error: str, *, at: float) -> None:
+        """For each episode that was active at that time, and had yet to send a tool's result. `at` is as in `Fault`."""
+        age, idle_seconds = time.monotonic() - at, self._settings.window.lease_seconds
+        await self._database.fetch(_ADD_TO_THOSE_RUNNING_TOOLS, error, age, idle_seconds)

@@ -78,13 +78,14 @@ class AgentRoutes:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path, headers = scope["path"], read_headers(scope)
         protocol = next((one for one in PROTOCOLS if path.endswith(one.path)), None) or protocol_of(path, headers)
-        caller, writer = None, None
+        caller, writer, slot = None, None, None
         self._requests += 1
         try:
             caller = self._identify(scope, headers)
             if path.endswith("/models"):
                 return await send_json(send, 200, await self._models(caller))
             self._check_method_and_load(scope, headers)
+            slot = self._server.faults.journal.begin(caller.episode_id, authorized=caller.has_episode_key)
             raw = await read_body(receive, headers, limits.BODY_BYTES)
             exchange = await self._read(protocol, raw, headers, caller)
             if exchange.request.model in self._upstreams.providers:
@@ -106,6 +107,7 @@ class AgentRoutes:
             await (writer.refuse(refusal) if writer else send_refusal(send, protocol, refusal))
         finally:
             self._requests -= 1
+            self._server.faults.journal.end(slot)
             if writer:
                 writer.close()
 

@@ -56,18 +56,22 @@ class CallServer:
         self.dropped_tools: set[str] = set()
 
     async def serve(self, request: Request, caller: Caller, writer: ResponseWriter) -> None:
-        start, placement = time.monotonic(), None
+        start, placement, slot = time.monotonic(), None, None
         try:
             self._check(request, caller)
             # Placing makes several queries. It is retried as a whole, so that they share one limit on the wait.
             placement = await with_retries(
                 partial(place, self._pool, self._histories, request, caller), DATABASE_SECONDS
             )
+            if caller.episode_id is None and not placement.is_anonymous:  # The route records those that name theirs.
+                slot = self.faults.journal.begin(placement.episode_id, authorized=True)
             await self._sample_and_reply(placement, caller, writer, start)
         except Exception as error:
             refusal = as_refusal(error)
             await self.note_refusal(refusal, caller, placement)
             raise refusal from None
+        finally:
+            self.faults.journal.end(slot)
 
     async def note_refusal(self, refusal: Refusal, caller: Caller, placement: Placement | None = None) -> None:
         """Record what a refused call means for its episode."""

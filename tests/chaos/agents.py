@@ -7,6 +7,7 @@ for it.
 import asyncio
 import itertools
 import random
+import time
 from collections import Counter
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
@@ -47,6 +48,8 @@ class Seen:
     """The episodes that were given `BLAMED`."""
     cut_off: set[str] = field(default_factory=set)
     """The episodes that were given `CUT_OFF`."""
+    killed_in_call: set[str] = field(default_factory=set)
+    """Those of them whose call was certainly in a gateway when it was killed."""
 
 
 class Broken(Exception):
@@ -106,6 +109,7 @@ class Agents:
         self._random = random.Random(seed)
         self._numbers = itertools.count()
         self._stopping = False
+        self._impatient_since = {}
         self._openai = openai.AsyncOpenAI(base_url=url, api_key="none")
         self._anthropic = anthropic.AsyncAnthropic(base_url=url, api_key="none")
 
@@ -123,6 +127,10 @@ class Agents:
                     tasks.create_task(self._repeat(job))
                 yield self
                 self._stopping = True
+
+    def impatient_in_call(self, seconds):
+        """The episodes whose agent has waited this long for a reply, and will give up if it gets none."""
+        return {episode for episode, since in self._impatient_since.items() if time.monotonic() - since > seconds}
 
     async def vanish(self):
         """Open a group, and never be heard from again. Returns its id."""
@@ -177,7 +185,7 @@ class Agents:
             try:
                 for turn in range(self._random.randint(1, 2)):
                     history.append({"role": "user", "content": f"Turn {turn} of {next(self._numbers)}"})
-                    if (reply := await self._ask(speak, sdks, history, patient)) is None:
+                    if (reply := await self._ask(speak, sdks, history, patient, known_as)) is None:
                         break
                     self.seen.replies.append(reply)
                     history.append({"role": "assistant", "content": reply.text})
@@ -195,9 +203,11 @@ class Agents:
         except ControlError as error:
             self.seen.statuses[error.status] += 1
 
-    async def _ask(self, speak, sdks, history, patient):
+    async def _ask(self, speak, sdks, history, patient, known_as):
         for _ in range(ATTEMPTS):
             try:
+                if known_as and not patient:
+                    self._impatient_since[known_as] = time.monotonic()
                 return await speak(sdks, history)
             except (openai.APIStatusError, anthropic.APIStatusError) as error:
                 self.seen.statuses[error.status_code] += 1
@@ -209,6 +219,8 @@ class Agents:
                     raise CutOff from None
             except (openai.APIError, anthropic.APIError):  # an error event in an open stream
                 self.seen.statuses[200] += 1
+            finally:
+                self._impatient_since.pop(known_as, None)
             if not patient:
                 raise GaveUp
         return None

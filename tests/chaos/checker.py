@@ -20,6 +20,8 @@ from tests.support.training import new_learner, saved_weights
 
 TOLERANCE = 1e-3
 """Between the engine's logprobs and plain transformers', both in float32."""
+# A gateway that is killed just after it has sent a reply still has that call in its journal.
+_STORED_REWARDS = "SELECT id, reward FROM _episodes WHERE state = 'scored' OR error LIKE 'a gateway was killed%'"
 _BROKEN_ROWS = {
     "groups were neither trained nor dropped with a reason": """
         SELECT id FROM groups
@@ -82,7 +84,7 @@ class Checker:
         self._none("replies came with a false version", false)
         self.figures["version headers sent too early to be right"] = len(early)
         for what, acknowledged, stored in (
-            ("rewards", seen.rewards, "SELECT id, reward FROM episodes"),
+            ("rewards", seen.rewards, _STORED_REWARDS),
             ("process rewards", seen.call_rewards, "SELECT call_id, reward FROM _rewards"),
             ("groups", seen.groups, "SELECT task, id FROM groups"),
         ):
@@ -95,16 +97,17 @@ class Checker:
         self.figures |= {"replies delivered": len(delivered), "replies trained though lost on their way": len(unseen)}
 
     async def _check_lost_connections(self):
-        """A gateway cannot tell a cut from an agent that left, and a killed one sees nothing. So these are counted."""
+        """A gateway cannot tell a cut from an agent that left, and never sees a refused connection. Those are counted."""
         kept = await self._world.sql(
-            """SELECT c.delivered IS FALSE FROM _episodes e LEFT JOIN _calls c ON c.id = e.last_call_id
-               WHERE e.reward = $1""",
+            """SELECT e.id, c.delivered IS FALSE FROM _episodes e LEFT JOIN _calls c ON c.id = e.last_call_id
+               WHERE e.state = 'scored' AND e.reward = $1""",
             CUT_OFF,
         )
+        self._none("episodes were scored for a killed gateway", self._seen.killed_in_call & {id_ for id_, _ in kept})
         self.figures |= {
             "episodes that lost a connection, gave up and were given a low reward": len(self._seen.cut_off),
             "of which kept it": len(kept),
-            "of which the gateway had seen the client leave": sum(seen for (seen,) in kept),
+            "of which the gateway had seen the client leave": sum(seen for _, seen in kept),
         }
 
     async def _check_labels(self, calls):

@@ -92,6 +92,27 @@ class Faults:
         """Forgeway hides most faults from agents. This one makes sure that some episode meets one."""
         return Fault("every engine's streams cut until an agent gives up", {"engine"}, self._cut_engines_until_blamed)
 
+    def until_an_agent_is_killed_in_a_call(self):
+        """Most calls are too short for a kill to be sure to strike inside one."""
+        return Fault("every gateway killed in mid-call", _EVERYTHING, self._kill_gateways_in_call)
+
+    async def _kill_gateways_in_call(self):
+        seen = self._agents.seen
+        while not seen.killed_in_call:
+            free = asyncio.Event()
+
+            async def hold(request, free=free):
+                if request.startswith(b"POST /v1/completions") and b"forgeway-probe" not in request:
+                    await free.wait()
+
+            with _intercepting(self._world.engine_proxies, hold):
+                await asyncio.sleep(1.5)
+                if waiting := self._agents.impatient_in_call(1):
+                    await self._kill_all("gateway")
+                free.set()
+            await asyncio.sleep(0.3)
+            seen.killed_in_call |= waiting & seen.cut_off
+
     async def _cut_engines_until_blamed(self):
         async def keep_cutting(proxy):
             while True:

@@ -40,7 +40,8 @@ async def strike(world, *, count, seed, long=True, only=""):
     async with agents.working():
         async with _in_time(world, "the start"):
             await world.goes_on()
-        for hand in ([kinds.until_an_agent_gives_up()], *deal(faults, count, seed)):
+        first = [kinds.until_an_agent_gives_up()], [kinds.until_an_agent_is_killed_in_a_call()]
+        for hand in (*first, *deal(faults, count, seed)):
             names = " + ".join(fault.name for fault in hand)
             began = time.monotonic()
             async with _in_time(world, names):

@@ -11,6 +11,9 @@ DAMAGE = {
     "UPDATE _calls SET version = version + 1 WHERE version = 1": "calls have a false version label",
     "UPDATE _episodes SET reward = 1 - reward": "acknowledged rewards are missing",
     "UPDATE _episodes SET state = 'scored', reward = -1 WHERE state = 'failed'": "episodes were scored for a fault",
+    "UPDATE _episodes SET state = 'scored', reward = -0.5 WHERE error LIKE 'a gateway was killed%'": (
+        "episodes were scored for a killed gateway"
+    ),
     "INSERT INTO trainings SELECT * FROM trainings LIMIT 1": "groups were not trained exactly once",
 }
 

@@ -3,6 +3,7 @@
 import asyncio
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import openai
@@ -11,10 +12,12 @@ import pytest
 from forgeway.gateway import limits
 from forgeway.gateway.call import faults, serve
 from forgeway.gateway.engines import dispatch
+from forgeway.up.ports import free_port
 from tests.chaos.proxy import Proxy
 from tests.support.in_process import ADMIN, chat, gateway_here
+from tests.support.model_families import TOOLS
 from tests.support.scripted_engine import Scripted, ScriptedEngine
-from tests.support.stack import eventually
+from tests.support.stack import Gateway, eventually
 
 HELLO = [{"role": "user", "content": "Hello"}]
 CUT = Scripted(text="one two three four five", cut_after=3, token_delay=0.01)
@@ -201,6 +204,40 @@ def test_a_failure_on_the_bare_url_fails_the_episode_that_it_continued(gateway, 
     with pytest.raises(openai.APIError):
         list(create(model="policy", messages=[*history, first.choices[0].message.to_dict(), *HELLO], stream=True))
     assert finish(gateway, first.id)["state"] == "failed"
+
+
+def test_a_killed_gateway_fails_the_episodes_that_it_let_down_and_no_others(start_gateway):
+    killed = start_gateway()
+    engine = killed.engine
+
+    def ask(gateway, episode, messages=HELLO, **fields):
+        return gateway.openai(episode).chat.completions.create(model="policy", messages=messages, **fields)
+
+    own_port = killed.settings.gateway.model_copy(update={"port": free_port()})
+    with Gateway(killed.settings.model_copy(update={"gateway": own_port})).start() as other:
+        own, untouched = (SimpleNamespace(**one) for one in open_group(killed)["episodes"])
+        bare = ask(killed, None)
+        for episode in (own, untouched, "retried", "elsewhere"):
+            ask(killed, episode)
+        for episode in ("in-tool", "after-tool"):
+            engine.say('<tool_call>{"name": "clock", "arguments": {}}</tool_call>')
+            assert ask(killed, episode, tools=TOOLS).choices[0].finish_reason == "tool_calls"
+
+        engine.say(*[Scripted(delay=20)] * 3)
+        with ThreadPoolExecutor() as threads:
+            continued = [*HELLO, bare.choices[0].message.to_dict(), *HELLO]
+            lost = [threads.submit(ask, killed, *one) for one in ([own], ["retried"], [None, continued])]
+            eventually(lambda: engine.running == 3)
+            assert finish(other, "elsewhere")["state"] == "scored"  # A live gateway's journal is left alone.
+            killed.kill()
+            assert all(isinstance(one.exception(), openai.APIConnectionError) for one in lost)
+
+        assert "killed during one of its calls" in finish(other, own.id)["error"]
+        ask(other, "retried"), ask(other, "after-tool")
+        assert "killed while the agent ran a tool" in finish(other, "in-tool")["error"]
+        assert finish(other, bare.id)["state"] == "failed"
+        assert {finish(other, name)["state"] for name in (untouched.id, "retried", "after-tool")} == {"scored"}
+    assert not list(killed.settings.home.glob("calls/*/*"))
 
 
 async def finish_here(http, episode_id):
