@@ -31,6 +31,8 @@ _NO_SCRIPT = re.compile(r"^(\S*python[\d.]*: can't open file |\S*sh: 0: |/bin/sh
 _TRACEBACK = re.compile(
     r'^ +File ".*", line \d+|^\s+at .*:\d+|:\d+:in [`\']|^goroutine \d+ |panicked at |: No module named ', re.M
 )
+# What stands for a traceback where a shell cannot parse a script, or a program rejects its command line.
+_COMPLAINT = re.compile(r"^\S+: (line )?\d+: [Ss]yntax error(:| near)|^usage: .*(\n .*)*\n\S+: error: ", re.M)
 # These are how a verifier that works says no.
 _FAILED_CHECK = re.compile(r"AssertionError|CalledProcessError")
 _DIFFERS_BY_EPISODE = re.compile(r"/(forgeway-|reward-|tmp)[\w-]+|\bep_\w+|0x[0-9a-f]+")
@@ -97,7 +99,7 @@ class FirstVerifiers:
 
 def _crash(verifier: ProcessResult) -> str | None:
     """The traceback that it ended in, without what differs between two episodes."""
-    if verifier.code == 0 or not (start := _TRACEBACK.search(verifier.stderr)):
+    if verifier.code == 0 or not (start := _TRACEBACK.search(verifier.stderr) or _COMPLAINT.search(verifier.stderr)):
         return None
     traceback = verifier.stderr[start.start() :]
     return None if _FAILED_CHECK.search(traceback) else _DIFFERS_BY_EPISODE.sub("", traceback)

@@ -57,7 +57,17 @@ def verifiers_ending_in(*programs, tasks="ab"):
     return first
 
 
-@pytest.mark.parametrize("program", ["import no_such_module", "def broken(:", "{}['answer']"])
+@pytest.mark.parametrize(
+    "program",
+    [
+        "import no_such_module",
+        "def broken(:",
+        "{}['answer']",
+        "import argparse; parser = argparse.ArgumentParser(); parser.add_argument('answer'); parser.parse_args()",
+        "import os; os.execlp('sh', 'sh', '-c', 'echo (', 'verify.sh')",
+        "import os; os.execlp('bash', 'bash', '-c', 'bash <(echo if true)')",
+    ],
+)
 def test_any_bug_that_every_verifier_meets_is_found_even_in_a_short_run(program):
     first = verifiers_ending_in(program, program)
     first.check()
