@@ -15,12 +15,15 @@ from ..notes import Notes
 Chat = dict[str, Any]
 
 _READ_FIELDS = {"role", "content", "reasoning_content", "tool_calls", "tool_call_id", "weight", "is_demo"}
+# What other fine-tuning tools set to false on a reply that is context only, where OpenAI has `weight: 0`.
+_MASK_FIELDS = ("loss", "train", "training")
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking", "thinking_blocks")
 _ANTHROPIC_BLOCKS = ("thinking", "tool_use", "tool_result", "document", "search_result")
 _RESPONSES_ITEMS = ("reasoning", "function_call", "function_call_output", "custom_tool_call", "custom_tool_call_output")
 
 
 def chat_messages(messages: list[Chat], notes: Notes) -> list[Chat]:
+    messages = list(map(_with_weight, messages))
     if any(message.get("object") == "response" or message.get("type") in _RESPONSES_ITEMS for message in messages):
         return _from_responses(messages, notes)
     converted = []
@@ -55,6 +58,11 @@ def _chat_tool(tool: Any) -> Any:
     if tool.get("type") == "custom" and parameters is None:  # OpenAI's custom tool, which takes free text
         return tool
     return {"type": "function", "function": function | {"parameters": parameters}}
+
+
+def _with_weight(message: Chat) -> Chat:
+    is_masked = any(message.get(name) is False for name in _MASK_FIELDS)
+    return message | {"weight": 0} if is_masked and message.get("role") == "assistant" else message
 
 
 def _with_chat_fields(message: Chat, notes: Notes) -> Chat:
@@ -121,4 +129,6 @@ def _from_responses(messages: list[Chat], notes: Notes) -> list[Chat]:
         kind = item.get("type") or "message"
         if item.get("encrypted_content") or kind not in ("message", *_RESPONSES_ITEMS):
             notes.add("encrypted reasoning, and the calls of tools that the provider hosts, are left out")
+        if item.get("weight") == 0:
+            notes.add("among Responses items, a reply is learned even if it is marked as context only")
     return [message.to_chat() for message in request.messages]

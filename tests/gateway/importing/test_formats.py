@@ -284,6 +284,17 @@ def test_swe_agents_demonstration_is_not_learned_and_does_not_name_the_task(read
     assert first.task != second.task
 
 
+@pytest.mark.parametrize("mask", [{"weight": 0}, {"loss": False}, {"train": False}, {"training": False}])
+def test_a_reply_that_is_marked_as_context_is_not_learned_or_a_line_says_that_it_is(read, caplog, mask):
+    question, wrong = {"role": "user", "content": QUESTION}, {"role": "assistant", "content": "Wrong."} | mask
+    chat = [question, wrong, question, {"role": "assistant", "content": ANSWER, "loss": True}]
+    sharegpt = [{"from": "human", "value": "Nuts?"}, {"from": "gpt", "value": "Wrong."} | mask, *chat[2:]]
+    episodes = read({"messages": chat}, {"conversations": sharegpt})
+    assert [[call.reply["content"] for call in one.calls] for one in episodes] == [[ANSWER], [ANSWER]]
+    read({"messages": [*chat[:3], {"type": "reasoning", "summary": []}, chat[3]]})
+    assert "even if it is marked as context only" in caplog.text
+
+
 def test_atifs_copied_steps_are_not_learned_and_results_without_ids_find_their_place(read):
     record = copy.deepcopy(LOGS["atif"])
     record["steps"][2] |= {
