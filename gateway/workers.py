@@ -1,4 +1,4 @@
-"""Several gateway processes on one port. Each is a whole gateway; like any two, they share only Postgres."""
+"""Several gateway processes on one port. Each is a whole gateway; like any two, they share state through Postgres."""
 
 import logging
 import multiprocessing
