@@ -59,11 +59,11 @@ class Copies(Part):
 
         All copies of a home share the weights that a link leads out of it. A restored dump may share its original's home.
         """
-        token, first_token = await tx.one("SELECT token, first_token FROM _experiment")
+        stored = await tx.one("SELECT token, first_token FROM _experiment")
         weights_dir = self._settings.weights_dir
-        owns_home = self._database.folder is not None or token == first_token
+        owns_home = self._database.folder is not None or stored.token == stored.first_token
         owns_all = owns_home and weights_dir.resolve().is_relative_to(self._settings.home.resolve())
-        return [one for one in folders if one.parent == weights_dir and (owns_all or f"-{token}-" in one.name)]
+        return [one for one in folders if one.parent == weights_dir and (owns_all or f"-{stored.token}-" in one.name)]
 
     async def _was_trained_here(self, tx: Transaction) -> bool:
         """Release 0.1.0 noted no place, but its paths tell."""
