@@ -17,7 +17,7 @@ from ..runs import scorer_digest
 from . import rules
 from .queue import read_queue, take_position
 
-_OLDEST_GATHERED = """
+OLDEST_GATHERED = """
     SELECT id FROM _groups WHERE split = 'train' AND state = 'finished' AND position IS NULL
     ORDER BY position, created_at LIMIT 1
 """
@@ -66,7 +66,7 @@ class Admission(Part):
     @transactional
     async def enqueue_gathered(self, tx: Transaction) -> None:
         """Give positions to gathered groups. While a client is waiting to open a group, it gets every second position."""
-        if await tx.value(_OLDEST_GATHERED) is None:
+        if await tx.value(OLDEST_GATHERED) is None:
             return
         await lock_window(tx)
         while await tx.value("SELECT NOT gathered_last OR admission_wanted_until < now() FROM _experiment"):
@@ -90,7 +90,7 @@ class Admission(Part):
         return {**group._asdict(), "episodes": episodes}
 
     async def _enqueue_oldest_gathered(self, tx: Transaction) -> bool:
-        group_id = await tx.value(_OLDEST_GATHERED)
+        group_id = await tx.value(OLDEST_GATHERED)
         if group_id is None or not rules.may_admit(await read_queue(tx), self._settings.window.capacity):
             return False
         position = await take_position(tx, gathered=True)

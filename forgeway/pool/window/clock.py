@@ -1,7 +1,7 @@
 """The clock by which episodes expire, and what is done when the database's own clock jumps.
 
-Invariant: time that never passed counts against nobody. Expiry goes by `SWEPT_AT`, which moves only in the transaction
-that looks for a jump and moves every running timer along with it. So among many gateways, one handles each jump.
+Invariant: time that never passed counts against nobody. Expiry goes by `SWEPT_AT`, which passes a jump only in the
+transaction that moves every running timer along with it. So among many gateways, one handles each jump.
 """
 
 import logging
@@ -40,6 +40,20 @@ class Clock(Part):
     @retried
     async def tick(self) -> None:
         started = time.monotonic()
+        if self._ticked_at is None or not await self._advance_by_at_most(started - self._ticked_at + _JUMP_SECONDS):
+            await self._advance_past_any_jump()
+        self._ticked_at = started
+
+    async def _advance_by_at_most(self, seconds: float) -> bool:
+        """The usual tick, which needs no transaction. It does nothing if the clock has gone back or further ahead."""
+        advanced = await self._database.fetch(
+            """UPDATE _clock SET swept_at = now()
+               WHERE now() BETWEEN swept_at AND swept_at + make_interval(secs => $1) RETURNING true""",
+            seconds,
+        )
+        return bool(advanced)
+
+    async def _advance_past_any_jump(self) -> None:
         async with self._database.transaction() as tx:
             gap = await tx.value(
                 """UPDATE _clock SET swept_at = clock_timestamp() FROM (SELECT swept_at FROM _clock FOR UPDATE) before
@@ -52,7 +66,6 @@ class Clock(Part):
             if gap < 0 or jump > _JUMP_SECONDS:
                 log.warning("the database's clock has jumped by %+.0f s; deadlines and leases move with it", jump)
                 await self._move_timers(tx, jump)
-        self._ticked_at = started
 
     async def _move_timers(self, tx: Transaction, jump: float) -> None:
         await lock_window(tx)

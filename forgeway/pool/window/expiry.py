@@ -1,12 +1,12 @@
 """The sweep, which expires episodes that are idle or past their deadline, so that the window never waits for ever.
 
-Any number of gateways may run it at once.
+Any number of gateways may run it at once. Most sweeps find nothing to do, so one statement first asks what is due.
 """
 
 import logging
 
-from ..db import Context, Part, Transaction, transactional
-from .admission import Admission
+from ..db import Context, Part, Record, Transaction, retried, transactional
+from .admission import OLDEST_GATHERED, Admission
 from .clock import SWEPT_AT, Clock
 from .gathering import gather_overdue
 from .groups import close_if_done
@@ -16,12 +16,25 @@ log = logging.getLogger(__name__)
 _GROUPS_PER_SWEEP = 500
 _ROWS_PER_SWEEP = 5000
 # A group is idle only when all its episodes are, so its open episodes expire together.
-_NEXT_EXPIRED_GROUP = f"""
+_EXPIRED_GROUPS = f"""
     SELECT id, deadline < {SWEPT_AT} AS overdue FROM _groups g
-    WHERE state = 'open' AND (deadline < {SWEPT_AT} OR CAST(:expire_idle AS boolean) AND NOT EXISTS (
-        SELECT FROM _episodes WHERE group_id = g.id AND active_at > {SWEPT_AT} - make_interval(secs => :idle_seconds)
+    WHERE state = 'open' AND (deadline < {SWEPT_AT} OR CAST({{expire_idle}} AS boolean) AND NOT EXISTS (
+        SELECT FROM _episodes WHERE group_id = g.id AND active_at > {SWEPT_AT} - make_interval(secs => {{idle_seconds}})
     ))
+"""
+_NEXT_EXPIRED_GROUP = f"""
+    {_EXPIRED_GROUPS.format(expire_idle=":expire_idle", idle_seconds=":idle_seconds")}
     LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED
+"""
+# Each minimum is read from the end of an index. For EXISTS, the planner would expect a match and scan the table.
+_DUE = f"""
+    SELECT EXISTS ({_EXPIRED_GROUPS.format(expire_idle="$1", idle_seconds="$2")}) AS groups,
+           (SELECT min(swept_at) FROM _episodes WHERE state = 'open' AND group_id IS NULL)
+               < {SWEPT_AT} - make_interval(secs => $3)
+               OR (SELECT min(expires_at) FROM _tips) < {SWEPT_AT} AS ungrouped,
+           (SELECT min(finished_at) FROM _episodes WHERE gather_key IS NOT NULL)
+               <= {SWEPT_AT} - make_interval(secs => $4) AS gathering,
+           ({OLDEST_GATHERED}) IS NOT NULL AS enqueuing
 """
 
 
@@ -33,13 +46,25 @@ class Expiry(Part):
     async def sweep(self, *, expire_idle: bool = True) -> None:
         """Pass `expire_idle=False` just after an outage, when agents have had no way to show that they are active."""
         await self._clock.tick()
-        while await self._expire_one_group(expire_idle):
-            pass
-        await self._expire_ungrouped()
-        for _ in range(_GROUPS_PER_SWEEP):
-            if not await self._gather_one_group():
-                break
-        await Admission(self._context).enqueue_gathered()
+        due = await self._find_due(expire_idle)
+        if due["groups"]:
+            while await self._expire_one_group(expire_idle):
+                pass
+        if due["ungrouped"]:
+            await self._expire_ungrouped()
+        if due["gathering"]:
+            for _ in range(_GROUPS_PER_SWEEP):
+                if not await self._gather_one_group():
+                    break
+        if due["gathering"] or due["enqueuing"]:
+            await Admission(self._context).enqueue_gathered()
+
+    @retried
+    async def _find_due(self, expire_idle: bool) -> Record:
+        window = self._settings.window
+        limits = window.lease_seconds, window.feedback_seconds, window.gather_seconds
+        (due,) = await self._database.fetch(_DUE, expire_idle, *limits)
+        return dict(due)
 
     @transactional
     async def _expire_one_group(self, tx: Transaction, expire_idle: bool) -> bool:
