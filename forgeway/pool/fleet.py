@@ -2,8 +2,11 @@
 
 A lease says which engines and versions a gateway is using. A session does everything over the one connection that may
 hold the leader's advisory lock, so a gateway that has lost the lock can no longer write as the leader.
+
+Postgres notifies a session of every change to the fleet's state, so asking for a state that is unchanged costs nothing.
 """
 
+import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
@@ -14,6 +17,8 @@ from .version_states import GO_LIVE, MARK, RETIRE_OLDER
 
 LEASE_SECONDS = 10.0
 """A gateway that has been silent for this long loses its lease, and the lock."""
+_REREAD_SECONDS = 1.0
+"""Leases lapse without any write, and so without a notification."""
 
 _READ = """
     SELECT live.version AS live, current_schema() || '-' || token || '-v' AS prefix,
@@ -45,13 +50,24 @@ class FleetSession:
     def __init__(self, connection: Connection, process_id: str) -> None:
         self._connection = connection
         self._process_id = process_id
+        self._state: FleetState | None = None
+        self._current_until = 0.0
+
+    def forget_state(self, *_: object) -> None:
+        """Make the next `read` ask Postgres. The session's own writes do not wait for their notifications."""
+        self._current_until = 0.0
 
     async def read(self) -> FleetState:
-        (row,) = await self._connection.fetch(_READ, self._process_id, LEASE_SECONDS)
-        unreleased = [(version, VersionState(state)) for version, state in row["unreleased"]]
-        return replace(FleetState(**row), unreleased=unreleased)
+        if self._state is None or time.monotonic() >= self._current_until or self._connection.is_closed():
+            # Set before the statement, so that a change which is committed meanwhile is not missed.
+            self._current_until = time.monotonic() + _REREAD_SECONDS
+            (row,) = await self._connection.fetch(_READ, self._process_id, LEASE_SECONDS)
+            unreleased = [(version, VersionState(state)) for version, state in row["unreleased"]]
+            self._state = replace(FleetState(**row), unreleased=unreleased)
+        return self._state
 
     async def renew_lease(self, versions: Sequence[int], lease: str) -> None:
+        self.forget_state()
         await self._connection.execute(
             """INSERT INTO _leases VALUES ($1, $2, $3, now() + make_interval(secs => $4))
                ON CONFLICT (process_id) DO UPDATE
@@ -75,16 +91,19 @@ class FleetSession:
         return bool(await self._connection.fetchval(f"SELECT pg_try_advisory_lock({key})"))
 
     async def publish(self, engines: str, loaded: Sequence[int]) -> None:
+        self.forget_state()
         await self._connection.execute(
             "UPDATE _fleet SET engines = $1, loaded = $2, written_at = now()", engines, loaded
         )
 
     async def mark(self, version: int, was: str, state: VersionState, problem: str) -> None:
         """Mark the version ready or failed, unless its state is no longer `was`."""
+        self.forget_state()
         await self._connection.execute(MARK, version, was, state, problem)
 
     async def go_live(self, version: int, was: str) -> bool:
         """Make the version live, unless its state is no longer `was`, as after a rollback. Returns whether it did."""
+        self.forget_state()
         async with self._connection.transaction():
             await self._connection.execute("SELECT FROM _experiment FOR UPDATE")  # the window's lock
             if await self._connection.fetchval("SELECT state FROM _versions WHERE version = $1", version) != was:
@@ -98,7 +117,10 @@ class Fleet(Part):
     @asynccontextmanager
     async def session(self) -> AsyncIterator[FleetSession]:
         """It is never retried: the leader's lock ends with the connection, so the caller must start again."""
-        async with self._database.session(timeout=LEASE_SECONDS) as connection:
+        # A session that is cut off gives up before Postgres frees its lock, although it may have been idle for a while.
+        async with self._database.session(timeout=LEASE_SECONDS - _REREAD_SECONDS) as connection:
             # Without this timeout, a frozen gateway would keep the lock for ever.
             await connection.execute(f"SET idle_session_timeout = '{LEASE_SECONDS:g}s'")
-            yield FleetSession(connection, self._context.process_id)
+            session = FleetSession(connection, self._context.process_id)
+            await connection.add_listener(self._database.schema, session.forget_state)
+            yield session
