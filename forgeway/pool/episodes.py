@@ -17,6 +17,10 @@ NO_CALLS = "it was scored but made no call; give the agent the episode's base_ur
 # The episode that `:id` names, by its own id or a call's. Calls are looked up first: agents may name their episodes, and
 # must not capture another's reward by naming one after its call.
 EPISODE_ID = "coalesce((SELECT episode_id FROM _calls WHERE id = :id), :id)"
+_FIND = f"SELECT id, state FROM _episodes WHERE id = {EPISODE_ID}"
+_FIND_AND_LOCK_GROUP = f"""
+    SELECT id, (SELECT true FROM _groups WHERE id = e.group_id FOR NO KEY UPDATE) FROM _episodes e WHERE id = {EPISODE_ID}
+"""
 
 
 class Episodes(Part):
@@ -42,14 +46,14 @@ class Episodes(Part):
                     task=jsontext.storable(task or episode.task),
                     domain=jsontext.storable(domain or episode.domain),
                 )
-            await self._close(tx, episode, reward, error, metadata or {})
+            episode = await self._close(tx, episode, reward, error, metadata or {})
         elif episode.state == "expired":
             raise Conflict(f"episode {episode.id} has expired: {episode.error}")
         elif episode.reward != reward:
             had = f"the error {episode.error!r}" if episode.reward is None else f"the reward {episode.reward}"
             raise Conflict(f"episode {episode.id} has already finished with {had}; an episode is scored once")
-        finished = await tx.one("SELECT id, state, reward, error FROM episodes WHERE id = :id", id=episode.id)
-        return finished._asdict()
+        counted = episode.reward if episode.state == "scored" else None
+        return {"id": episode.id, "state": episode.state, "reward": counted, "error": episode.error}
 
     @transactional
     async def heartbeat(self, tx: Transaction, any_id: str) -> Record:
@@ -83,7 +87,8 @@ class Episodes(Part):
 
     async def _close(
         self, tx: Transaction, episode: Row[Any], reward: float | None, error: str | None, metadata: Mapping[str, Any]
-    ) -> None:
+    ) -> Row[Any]:
+        """Returns the episode as it then stands."""
         if episode.fault is not None:
             error = episode.fault if error is None else f"{episode.fault}. Its scorer reported: {error}"
         if error is None and episode.num_calls == 0:
@@ -91,7 +96,7 @@ class Episodes(Part):
         closed = await tx.one(
             """UPDATE _episodes SET state = :state, reward = :reward, error = :error, metadata = metadata || :metadata,
                                     finished_at = clock_timestamp(), active_at = now()
-               WHERE id = :id RETURNING task, domain""",
+               WHERE id = :id RETURNING id, state, reward, error, task, domain""",
             id=episode.id,
             state="scored" if error is None else "failed",
             reward=reward,
@@ -100,7 +105,7 @@ class Episodes(Part):
         )
         if episode.group_id is not None:
             await close_if_done(tx, episode.group_id, self._settings.reward)
-            return
+            return closed
         # Keep its open replies for a while, so that an agent that continues is told that its episode is over.
         # After that, the same conversation is taken to be another agent's.
         await tx.run(
@@ -112,12 +117,11 @@ class Episodes(Part):
             peers = [closed.domain] if self._settings.reward.baseline == "domain" else [closed.domain, closed.task]
             key = hashlib.sha256(jsontext.dumps(peers)).digest()[:16]
             await gather(tx, episode.id, key, self._settings)
+        return closed
 
 
-async def _find(tx: Transaction, any_id: str) -> Row[Any]:
-    episode = await tx.first(
-        f"SELECT id, group_id, state FROM _episodes WHERE id = {EPISODE_ID}", id=jsontext.storable(any_id)
-    )
+async def _find(tx: Transaction, any_id: str, sql: str = _FIND) -> Row[Any]:
+    episode = await tx.first(sql, id=jsontext.storable(any_id))
     if episode is None:
         raise NotFound(f"there is no episode or call {any_id!r}; use an episode's id or the `id` of one of its replies")
     return episode
@@ -125,8 +129,7 @@ async def _find(tx: Transaction, any_id: str) -> Row[Any]:
 
 async def _lock(tx: Transaction, any_id: str) -> Row[Any]:
     """Lock the episode, and its group first: when two episodes finish together, exactly one then closes the group."""
-    found = await _find(tx, any_id)
-    await tx.run("SELECT FROM _groups WHERE id = :id FOR NO KEY UPDATE", id=found.group_id)
+    found = await _find(tx, any_id, _FIND_AND_LOCK_GROUP)
     episode = await tx.first(
         f"""SELECT id, group_id, state, reward, error, num_calls, task, domain, {UNRECOVERED_FAULT} AS fault
             FROM _episodes WHERE id = :id FOR NO KEY UPDATE""",
