@@ -130,10 +130,14 @@ def _timeout(seconds: float) -> aiohttp.ClientTimeout:
     return aiohttp.ClientTimeout(sock_connect=10, sock_read=seconds)
 
 
+_decoder: Callable[..., Any] = cache(msgspec.json.Decoder)
+
+
 def decode(raw: bytes, kind: type[T]) -> T:
+    decoder: msgspec.json.Decoder[T] = _decoder(kind)
     try:
         try:
-            return msgspec.json.decode(raw, type=kind)
+            return decoder.decode(raw)
         except msgspec.DecodeError:
             return msgspec.convert(json.loads(raw), kind)  # Python servers write NaN and -Infinity
     except (ValueError, msgspec.MsgspecError) as error:

@@ -4,6 +4,7 @@ The token ids are the reply. Its text is tokenized only if the engine sent no id
 """
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ ENGINE_STOP_STRINGS = 4
 """vLLM refuses a request with more. The caller has to watch the stream for the others."""
 _ECHOED_PROMPT = b'"prompt_token_ids":['
 """This cannot be part of a string, where its quotes would be escaped."""
+_EVENT = re.compile(rb"\ndata:(?!\s*\[DONE\])(.*)")
 
 
 class Generation(msgspec.Struct, kw_only=True):
@@ -90,6 +92,9 @@ class CompletionResponse(msgspec.Struct):
     kv_transfer_params: dict[str, Any] | None = None
 
 
+_Events = list[CompletionResponse]
+
+
 def request_body(generation: Generation, served: ServedVersion) -> dict[str, Any]:
     # Either way, the prompt is serialised without a Python int for each token.
     prompt = orjson.Fragment(generation.prompt_json) if generation.prompt_json else np.asarray(generation.prompt_ids)
@@ -122,7 +127,8 @@ class ChunkReader:
         self._prompt_tokens = prompt_tokens
         self._encode = encode
         self._suspect = suspect
-        self._unread: list[bytes] = []
+        self._unread = [b"\n"]
+        """The unfinished line, after the line break by which `_EVENT` finds its start."""
         self._ids: list[int] = []
         self._logprobs: list[float] = []
         self._wants_top = top
@@ -132,15 +138,13 @@ class ChunkReader:
         self.tokens = 0
 
     def feed(self, part: bytes) -> Chunk | None:
-        """Take the next bytes of a stream. Events that arrive together make one chunk."""
+        """Take the next bytes of a stream. Events that arrive together are parsed at once, and make one chunk."""
         self._unread.append(part)
         if b"\n" not in part:
             return None
-        *lines, rest = b"".join(self._unread).split(b"\n")
-        self._unread = [rest] if rest else []
-        for line in lines:
-            if line.startswith(b"data:") and not line[5:].lstrip().startswith(b"[DONE]"):
-                self.read(line[5:])
+        lines, _, rest = b"".join(self._unread).rpartition(b"\n")
+        self._unread = [b"\n", rest]
+        self._take(decode(_without_prompt(b"[%b]" % b",".join(_EVENT.findall(lines))), _Events))
         if not self._ids or self._finish_reason:
             return None
         chunk = Chunk(self._ids, self._logprobs, finish_reason=None, suspect=self._suspect, top_logprobs=self._top)
@@ -148,42 +152,55 @@ class ChunkReader:
         return chunk
 
     def read(self, raw: bytes) -> None:
-        """Take a whole response, or one event of a stream."""
-        answer = decode(_without_prompt(raw), CompletionResponse)
-        if answer.error:
-            error = answer.error if isinstance(answer.error, dict) else {"message": answer.error}
-            detail = str(error.get("message"))[:500]
-            raise BadResponse(f"failed while generating ({detail})", 400 if error.get("code") == 400 else 500, detail)
-        if answer.choices:
-            self._add(answer.choices[0])
-        if usage := answer.usage:
-            self._suspect |= usage.completion_tokens not in (None, self.tokens)
-            self._suspect |= usage.prompt_tokens not in (None, self._prompt_tokens)
-            self._cached = (usage.prompt_tokens_details and usage.prompt_tokens_details.cached_tokens) or 0
+        """Take a whole response."""
+        self._take([decode(_without_prompt(raw), CompletionResponse)])
 
     def end(self) -> Chunk:
         if self._finish_reason is None:
             raise BadResponse("ended a reply early", 502)
         return Chunk(self._ids, self._logprobs, self._finish_reason, self._cached, self._suspect, self._top)
 
+    def _take(self, answers: list[CompletionResponse]) -> None:
+        for answer in answers:
+            if answer.error:
+                raise _failure(answer.error)
+            if answer.choices:
+                self._add(answer.choices[0])
+            if usage := answer.usage:
+                self._suspect |= usage.completion_tokens not in (None, self.tokens)
+                self._suspect |= usage.prompt_tokens not in (None, self._prompt_tokens)
+                self._cached = (usage.prompt_tokens_details and usage.prompt_tokens_details.cached_tokens) or 0
+
     def _add(self, choice: _Choice) -> None:
-        if choice.finish_reason == "abort":
-            raise BadResponse("aborted a generation", 503)
-        if choice.finish_reason == "error":
-            raise BadResponse("failed while generating", 500)
+        if choice.finish_reason:
+            self._finish_reason = _finish_reason(choice.finish_reason)
         ids = choice.token_ids or []
-        logprobs = (choice.logprobs and choice.logprobs.token_logprobs) or []
+        logprobs: list[Any] = (choice.logprobs and choice.logprobs.token_logprobs) or []
         if choice.token_ids is None and choice.text:
             ids, self._suspect = self._encode(choice.text), True
         if len(logprobs) != len(ids):
             logprobs, self._suspect = [None] * len(ids), True
+        if None in logprobs:
+            logprobs = [math.nan if logprob is None else logprob for logprob in logprobs]
         if self._wants_top and ids:
             self._top += _top_logprobs(choice.logprobs or _Logprobs(), len(ids))
         self._ids += ids
-        self._logprobs += [math.nan if logprob is None else logprob for logprob in logprobs]
+        self._logprobs += logprobs
         self.tokens += len(ids)
-        if choice.finish_reason:
-            self._finish_reason = "stop" if choice.finish_reason == "stop" else "length"
+
+
+def _failure(error: Any) -> BadResponse:
+    error = error if isinstance(error, dict) else {"message": error}
+    detail = str(error.get("message"))[:500]
+    return BadResponse(f"failed while generating ({detail})", 400 if error.get("code") == 400 else 500, detail)
+
+
+def _finish_reason(reason: str) -> str:
+    if reason == "abort":
+        raise BadResponse("aborted a generation", 503)
+    if reason == "error":
+        raise BadResponse("failed while generating", 500)
+    return "stop" if reason == "stop" else "length"
 
 
 def _without_prompt(raw: bytes) -> bytes:

@@ -127,7 +127,8 @@ class Dispatch:
             began = time.monotonic()
             if generation.stream:
                 async with _post(engine, body, joins=lambda: reader.tokens >= UNJOINED_TOKENS) as parts:
-                    while part := await _next_part(engine, parts):
+                    while part := await _unless_down(engine, anext(parts, None)):
+                        engine.parts_received += 1
                         if chunk := reader.feed(part):
                             if not route.started:
                                 await _confirm_weights(engine, served)
@@ -190,28 +191,28 @@ def _post(
 async def _read_whole(engine: Engine, body: dict[str, Any]) -> bytes:
     whole = []
     async with _post(engine, body) as parts:
-        while part := await _next_part(engine, parts):
+        while part := await _unless_down(engine, anext(parts, None)):
+            engine.parts_received += 1
             whole.append(part)
     return b"".join(whole)
 
 
-async def _next_part(engine: Engine, parts: AsyncGenerator[bytes, None]) -> bytes | None:
-    part = await _unless_down(engine, anext(parts, None))
-    engine.parts_received += 1
-    return part
-
-
 async def _unless_down(engine: Engine, read: Awaitable[T]) -> T:
-    """Read with no deadline. `FleetView.update` sets one if the engine hangs, or stays down with its connection open."""
+    """Read with no deadline. `Engine.end_reads` ends it if the engine hangs, or stays down with its connection open.
+
+    It runs for every chunk of a stream, for which `asyncio.timeout` costs too much.
+    """
+    task = asyncio.current_task()
+    assert task is not None
+    engine.pending_reads.add(task)
     try:
-        async with asyncio.timeout(None) as timeout:
-            engine.pending_reads.add(timeout)
-            try:
-                return await read
-            finally:
-                engine.pending_reads.discard(timeout)
-    except TimeoutError:
-        raise EngineError("has stopped answering") from None
+        return await read
+    except asyncio.CancelledError:
+        if task not in engine.pending_reads and task.uncancel() == 0:
+            raise EngineError("has stopped answering") from None
+        raise
+    finally:
+        engine.pending_reads.discard(task)
 
 
 async def _confirm_weights(engine: Engine, served: ServedVersion) -> None:

@@ -43,7 +43,13 @@ class Engine:
     waiting_since: float = 0.0
     """When the wait that its status names began."""
     parts_received: int = 0
-    pending_reads: set[asyncio.Timeout] = field(default_factory=set)
+    pending_reads: set[asyncio.Task[Any]] = field(default_factory=set)
+    """The tasks that are waiting for its bytes."""
+
+    def end_reads(self) -> None:
+        """A task knows that it was cancelled from here by no longer being in the set."""
+        while self.pending_reads:
+            self.pending_reads.pop().cancel()
 
     def record_failure(self, text: str) -> None:
         self.failures += 1
@@ -109,9 +115,7 @@ class FleetView:
             if status.state != "down":
                 engine.last_up_at = now
             elif status.silent or now - engine.last_up_at > STALL_SECONDS:
-                for timeout in engine.pending_reads:
-                    if not timeout.expired():
-                        timeout.reschedule(0)
+                engine.end_reads()
         limits = [engine.status.context_limit for engine in self._listed() if engine.status.context_limit]
         self.context_limit = min(limits, default=self.context_limit)
         if changed:
