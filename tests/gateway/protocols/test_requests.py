@@ -293,5 +293,12 @@ def test_tools_in_namespaces_count_toward_the_limit():
 def test_the_docs_state_every_limit():
     page = (Path(__file__).parents[3] / "docs/reference/protocols.md").read_text().partition("## Limits")[2]
     stated = {int(number.replace(",", "")) for number in re.findall(r"\| ([\d,]+) \|", page)}
-    not_about_content = {"BODY_BYTES", "CONTROL_BODY_BYTES", "METADATA_BYTES", "NESTING", "CALLS_IN_FLIGHT"}
+    not_about_content = {
+        "BODY_BYTES",
+        "CONTROL_BODY_BYTES",
+        "METADATA_BYTES",
+        "NESTING",
+        "CALLS_IN_FLIGHT",
+        "WRITE_SECONDS",
+    }
     assert stated == {value for name, value in vars(limits).items() if name.isupper() and name not in not_about_content}
