@@ -4,7 +4,7 @@ READY := .venv/.installed
 # The tests start hundreds of processes, and each would compile the source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: bench experiments docs sample chaos demo test check test-vllm test-scaffolds test-slow test-cuda
+.PHONY: bench experiments docs sample chaos demo test check test-vllm test-scaffolds test-slow test-cuda test-ray
 
 demo: $(READY)
 	$(BIN)/forgeway demo $(ARGS)
@@ -25,6 +25,10 @@ test-vllm: $(READY)
 test-scaffolds: $(READY)
 	scripts/install-scaffolds.sh
 	$(BIN)/pytest -m scaffolds $(ARGS)
+
+test-ray: $(READY)
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode ray==2.61.0
+	HF_HUB_OFFLINE=1 $(BIN)/python -m tests.support.network -m ray $(ARGS)
 
 sample: $(READY)
 	$(BIN)/python -m tests.formats.sample

@@ -56,7 +56,7 @@ class ToolFailure(Exception):
 
 
 def shell(folder: Path | str = ".", *, timeout: float = 120) -> Callable[[str], str]:
-    """A tool that runs commands in `folder`. It is no sandbox."""
+    """A tool that runs commands in `folder`. It is no sandbox of its own."""
 
     def shell(command: str) -> str:
         """Run a shell command and return its output."""
@@ -70,13 +70,19 @@ def shell(folder: Path | str = ".", *, timeout: float = 120) -> Callable[[str], 
     return shell
 
 
-def run_command(argv: list[str], folder: Path, timeout: float) -> tuple[int | None, str]:
-    """The exit status, None after a timeout, and the output. Code that a model wrote gets no `FORGE…` variable."""
+def run_command(argv: list[str], folder: Path, timeout: float, *, shared: str = "") -> tuple[int | None, str]:
+    """The exit status, None after a timeout, and the output. Code that a model wrote gets no `FORGE…` variable.
+
+    In a verifier of a run with `--sandbox`, the command runs in that sandbox, and may also write to the folder `shared`.
+    """
+    variables = _without_forgeway_variables(os.environ)
+    if sandbox := os.environ.get("FORGE_SANDBOX"):
+        argv, variables = [sandbox, *argv], variables | {"FORGE_SANDBOX_SHARE": shared}
     with tempfile.TemporaryFile() as output:
         process = subprocess.Popen(
             argv,
             cwd=folder,
-            env=_without_forgeway_variables(os.environ),
+            env=variables,
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,

@@ -11,7 +11,7 @@ from forgeway.commands.options import EXPERIMENT, HOME, MODEL, PORT, Flags
 
 from .driver import Driver
 from .evaluation import Evaluation
-from .executors.function import FunctionExecutor
+from .executors.choice import function_executor
 from .rollout import Episode, Rollout
 from .tasks.environments import Split
 from .tasks.files import RowFormat, TaskFile, all_tasks
@@ -33,6 +33,7 @@ def train(
     concurrency: int = 8,
     timeout: float = 1800,
     max_calls: int | None = None,
+    ray: str | None = None,
     max_steps: int | None = None,
     rest_epochs: int = 0,
     eval_tasks: Tasks | None = None,
@@ -63,7 +64,7 @@ def train(
     _check_counts(0, rest_epochs=rest_epochs, **_given(max_steps=max_steps))
     files = _read(tasks, field, "train", name="tasks")
     held_out = [] if eval_tasks is None else all_tasks(_read(eval_tasks, field, "eval", name="eval_tasks"))
-    executor = FunctionExecutor(rollout, [*all_tasks(files), *held_out], _seconds(timeout))
+    executor = function_executor(ray, rollout, [*all_tasks(files), *held_out], _seconds(timeout))
     plan = Plan(
         files=files,
         epochs=epochs,
@@ -90,6 +91,7 @@ def evaluate(
     concurrency: int = 8,
     timeout: float = 1800,
     max_calls: int | None = None,
+    ray: str | None = None,
     field: Mapping[str, str] | None = None,
     model: FilePath | None = None,
     experiment: str | None = None,
@@ -104,7 +106,7 @@ def evaluate(
     """
     _check_counts(1, samples=samples, concurrency=concurrency, **_given(max_calls=max_calls))
     held_out = all_tasks(_read(tasks, field, "eval", name="tasks"))
-    executor = FunctionExecutor(rollout, held_out, _seconds(timeout))
+    executor = function_executor(ray, rollout, held_out, _seconds(timeout))
     flags = _flags(model, experiment, home, port, config, set)
     driver = Driver(executor=executor, flags=flags, concurrency=concurrency, max_calls=max_calls)
     wanted = str(versions).split(",") if isinstance(versions, int | str) else versions

@@ -14,10 +14,10 @@ from forgeway.up.imports import load_function
 from . import options
 from .driver import Driver
 from .executors import Executor
-from .executors.function import FunctionExecutor
-from .executors.program import ProgramExecutor
+from .executors.choice import function_executor, program_executor
 from .program.episode import Program
-from .tasks.files import RowFormat, Task, all_tasks
+from .sandbox.choice import Sandbox
+from .tasks.files import RowFormat, Task, TaskFile, all_tasks
 from .tasks.sources import read_sources
 from .training import Plan
 
@@ -32,6 +32,10 @@ def run(
     setup: options.Setup = None,
     verify: options.Verify = None,
     teardown: options.Teardown = None,
+    sandbox: options.Sandbox = None,
+    sandbox_show: options.SandboxShow = None,
+    sandbox_hide: options.SandboxHide = None,
+    ray: options.Ray = None,
     concurrency: options.Concurrency = 8,
     epochs: Annotated[int, typer.Option(min=1, help="Passes over the tasks.")] = 1,
     group_size: Annotated[
@@ -62,9 +66,11 @@ def run(
     names, agent = options.split_arguments(arguments, sys.argv, has_rollout=bool(rollout))
     row_format = RowFormat(for_program=bool(agent), fields=options.parse_fields(fields))
     files = read_sources(names, row_format, "train")
-    eval_tasks = all_tasks(read_sources(held_out or [], row_format, "eval"))
-    program = Program(agent, scaffold, setup, verify, teardown, timeout, hook_timeout)
-    executor = _executor(program, rollout, [*all_tasks(files), *eval_tasks], needs_verifier=not dry_run)
+    eval_files = read_sources(held_out or [], row_format, "eval")
+    eval_tasks = all_tasks(eval_files)
+    isolation = _sandbox(sandbox, sandbox_show or [], sandbox_hide or [], [*files, *eval_files])
+    program = Program(agent, scaffold, setup, verify, teardown, timeout, hook_timeout, isolation)
+    executor = _executor(program, rollout, ray, [*all_tasks(files), *eval_tasks], needs_verifier=not dry_run)
     plan = Plan(
         files=files,
         epochs=epochs,
@@ -95,6 +101,10 @@ def evaluate(
     setup: options.Setup = None,
     verify: options.Verify = None,
     teardown: options.Teardown = None,
+    sandbox: options.Sandbox = None,
+    sandbox_show: options.SandboxShow = None,
+    sandbox_hide: options.SandboxHide = None,
+    ray: options.Ray = None,
     concurrency: options.Concurrency = 8,
     timeout: options.Timeout = 1800,
     hook_timeout: options.HookTimeout = 1800,
@@ -109,19 +119,37 @@ def evaluate(
     """
     names, agent = options.split_arguments(arguments, sys.argv, has_rollout=bool(rollout))
     row_format = RowFormat(for_program=bool(agent), fields=options.parse_fields(fields))
-    tasks = all_tasks(read_sources(names, row_format, "eval"))
-    program = Program(agent, scaffold, setup, verify, teardown, timeout, hook_timeout)
-    executor = _executor(program, rollout, tasks, needs_verifier=True)
+    files = read_sources(names, row_format, "eval")
+    tasks = all_tasks(files)
+    isolation = _sandbox(sandbox, sandbox_show or [], sandbox_hide or [], files)
+    program = Program(agent, scaffold, setup, verify, teardown, timeout, hook_timeout, isolation)
+    executor = _executor(program, rollout, ray, tasks, needs_verifier=True)
     driver = Driver(executor=executor, flags=flags, concurrency=concurrency, max_calls=max_calls)
     driver.evaluate(tasks, versions.split(","), samples, report)
 
 
-def _executor(program: Program, rollout: str | None, tasks: Sequence[Task], *, needs_verifier: bool) -> Executor:
+def _sandbox(written: str | None, shown: list[Path], hidden: list[Path], files: Sequence[TaskFile]) -> Sandbox | None:
+    if written is None:
+        if shown or hidden:
+            raise ForgewayError("--sandbox-show and --sandbox-hide need a sandbox; add --sandbox bwrap")
+        return None
+    task_files = [file.path for file in files if isinstance(file.path, Path) and file.path.is_file()]
+    return Sandbox.parse(written, shown=shown, hidden=[*hidden, *task_files])
+
+
+def _executor(
+    program: Program, rollout: str | None, ray: str | None, tasks: Sequence[Task], *, needs_verifier: bool
+) -> Executor:
     if program.agent:
-        return ProgramExecutor(program, tasks, needs_verifier=needs_verifier)
+        return program_executor(ray, program, tasks, needs_verifier=needs_verifier)
+    if program.sandbox:
+        raise ForgewayError(
+            "--sandbox is for an agent's command, which goes after `--`; a rollout function is your own code, and has "
+            "to isolate what it runs"
+        )
     if program.setup or program.verify or program.teardown or program.scaffold != "sdk":
         raise ForgewayError(
             "--setup, --verify, --teardown and --scaffold are for an agent's command, which goes after `--`; "
             "a rollout function does their work itself"
         )
-    return FunctionExecutor(load_function(rollout) if rollout else None, tasks, program.timeout)
+    return function_executor(ray, load_function(rollout) if rollout else None, tasks, program.timeout)

@@ -1,6 +1,7 @@
 """The flags that `run` and `eval` share."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -30,6 +31,12 @@ Scaffold = Annotated[str, typer.Option(help=f"How to connect the agent: {', '.jo
 Setup = Annotated[str | None, typer.Option(help="A shell command that prepares the episode's folder.")]
 Verify = Annotated[str | None, typer.Option(help="A shell command that scores the episode.")]
 Teardown = Annotated[str | None, typer.Option(help="A shell command that always runs last.")]
+Sandbox = Annotated[
+    str | None, typer.Option(metavar="bwrap|docker:IMAGE", help="Isolates the agent, and the code that it wrote.")
+]
+SandboxShow = Annotated[list[Path] | None, typer.Option(help="A path that the sandbox shows, read-only; repeatable.")]
+SandboxHide = Annotated[list[Path] | None, typer.Option(help="A path that the sandbox hides; repeatable.")]
+Ray = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Runs the episodes on this Ray cluster.")]
 Concurrency = Annotated[int, typer.Option(min=1, help="Episodes that run at once.")]
 Timeout = Annotated[float, typer.Option(min=0.01, help="Seconds after which the agent or function is stopped.")]
 HookTimeout = Annotated[float, typer.Option(min=0.01, help="Seconds after which a hook is stopped, as an error.")]

@@ -20,7 +20,7 @@ from forgeway.settings import Settings
 
 from ..verdict import Verdict
 from .display import Display
-from .executors import Context, Executor, Outcome
+from .executors import Context, Executor, Outcome, WorkerLost
 from .gateway import Gateway, LauncherClient, Status
 from .rollout import Episode
 from .tasks.files import Task
@@ -50,6 +50,8 @@ class Session:
         self.display = display
         self.status: Status = {}
         self.training = False
+        self.hit_by_lost_worker: set[str] = set()
+        """The ids of the groups that lost an episode in that way."""
         self._slots = asyncio.Semaphore(options.concurrency)
         self._errors_in_a_row = 0
         self._model = _trained_model(options.settings.gateway.trained_models)
@@ -140,22 +142,25 @@ class Session:
             model=self._model,
             context_limit=self._context_limit,
         )
-        verdict, details = None, []
+        verdict, details, repeats_error = None, [], False
         try:
             async with self.options.executor.execute(task, episode) as outcome:
                 # Posted before the clean-up, which the group need not wait for.
                 verdict = await self._post(episode.id, outcome.verdict)
             details = outcome.details
         except OSError as error:
+            if isinstance(error, WorkerLost):
+                self.hit_by_lost_worker.add(group_id)
+                repeats_error = not error.is_first
             verdict = verdict or await self._post(episode.id, Verdict(error=f"the episode could not be run: {error}"))
         # The gateway has failed every open episode of such a group, so only an error can be a sign of it.
         if verdict.error and (await self.client.group(group_id))["drop_reason"] == "foreign_reward":
             raise ForgewayError(
                 f"a reward that this command did not post arrived for {group_id} ({task.where}), so that group "
                 f"was dropped. An agent may have read the admin key: see `forgeway show {group_id}`, then replace the "
-                "key and isolate the agent, as docs/guides/run.md describes"
+                "key and isolate the agent, as docs/guides/sandbox.md describes"
             )
-        return Outcome(verdict, details)
+        return Outcome(verdict, details, repeats_error)
 
     async def _post(self, episode_id: str, verdict: Verdict) -> Verdict:
         """Finishes the episode. Returns the verdict that stands, which is an error if the gateway refused this one."""
@@ -172,15 +177,16 @@ class Session:
     async def _run_and_count(self, task: Task, group_id: str, episode: Mapping[str, Any], is_retry: bool) -> Verdict:
         self.display.running += 1
         try:
-            verdict = (await self.run_episode(task, group_id, episode)).verdict
+            outcome = await self.run_episode(task, group_id, episode)
         finally:
             self.display.running -= 1
+        verdict = outcome.verdict
         self.display.count(verdict)
         if not verdict.error:
             self._errors_in_a_row = 0
             return verdict
         # On resuming, the groups that failed before all come first. If they counted, they would stop every run.
-        if not is_retry:
+        if not is_retry and not outcome.repeats_error:
             self._errors_in_a_row += 1
         if self._errors_in_a_row >= MAX_ERRORS_IN_A_ROW:
             raise ForgewayError(

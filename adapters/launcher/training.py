@@ -25,6 +25,8 @@ from .tasks.files import Task, TaskFile, all_tasks
 from .tasks.schedule import ScheduledTask, groups_per_file, schedule
 
 TRAINER_GRACE_SECONDS = 5
+MAX_REPLAYS = 3
+"""How often a task whose group was lost with a worker is played again. The task itself may be what kills the worker."""
 _INTERRUPTED = "the run that opened it was stopped"
 _NEVER_TRAINED = {"grammar", "pinned", "other_model", "upstream", "bad_logprobs"}
 """Reasons for excluding a call that more episodes of the same agent would not change."""
@@ -134,6 +136,7 @@ class _TrainingRun:
         self._display = session.display
         self._running: dict[str, asyncio.Task[None]] = {}
         self._trainers_last_step: int | None = None
+        self._lost_with_worker: list[ScheduledTask] = []
 
     def at_last_step(self, status: Status) -> bool:
         for process in status["processes"]:
@@ -152,7 +155,16 @@ class _TrainingRun:
                     await self._start(running, scheduled)
                 else:
                     self._display.groups_done += 1
+        for _ in range(MAX_REPLAYS):
+            await self._replay_lost()
         await self._wait_for_trainer()
+
+    async def _replay_lost(self) -> None:
+        lost, self._lost_with_worker = self._lost_with_worker, []
+        self._display.groups_planned += len(lost)
+        async with asyncio.TaskGroup() as running:
+            for scheduled in lost:
+                await self._start(running, scheduled)
 
     async def _is_due(self, scheduled: ScheduledTask) -> bool:
         if self._progress.is_done(scheduled):
@@ -189,6 +201,8 @@ class _TrainingRun:
         group = await self._session.client.group(group_id)
         self._progress.record([GroupRecord.from_group(group | {"domain": scheduled.task.domain, "metadata": metadata})])
         self._display.groups_done += 1
+        if group_id in self._session.hit_by_lost_worker and not self._progress.is_done(scheduled):
+            self._lost_with_worker.append(scheduled)
         if self._running.get(scheduled.task.key) is asyncio.current_task():
             del self._running[scheduled.task.key]
 

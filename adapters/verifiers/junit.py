@@ -43,7 +43,7 @@ def by_tests(
             for stale in _find_reports(where, pattern):
                 stale.unlink()
             argv = [word.replace("{report}", f"{scratch}/report.xml") for word in command]
-            code, output = run_command(argv, Path(folder), timeout)
+            code, output = run_command(argv, Path(folder), timeout, shared=scratch)
         except OSError as error:
             return Verdict(error=f"the test command did not start: {error}")
         # The agent's code can hang the runner or keep it from reporting. An error would spare the agent its zero.

@@ -35,6 +35,17 @@ class Outcome:
     verdict: Verdict
     details: list[tuple[str, str]] = field(default_factory=list)
     """Titles and texts for `--dry-run`, which reads them after the episode has been cleaned up."""
+    repeats_error: bool = False
+    """Its error has the same cause as another episode's, so the two count as one towards stopping the run."""
+
+
+class WorkerLost(OSError):
+    """The process or machine that played an episode is gone, and so are the other episodes that it played."""
+
+    def __init__(self, message: str, *, is_first: bool) -> None:
+        super().__init__(message)
+        self.is_first = is_first
+        """Whether no other episode has reported this loss."""
 
 
 class Executor(ABC):

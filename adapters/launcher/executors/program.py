@@ -7,8 +7,10 @@ Invariants:
 
 from collections import Counter
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
-from typing import Any
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Protocol
 
 from ...verdict import Verdict
 from ..checks.verifier import FirstVerifiers, fingerprint
@@ -17,28 +19,42 @@ from ..program import environment
 from ..program.argv import hook_files, is_isolated
 from ..program.episode import EpisodeRunner, Program
 from ..program.prepare import prepare_program
-from ..program.process import Stage
+from ..program.process import ProcessResult, Stage
 from ..reaper.output import SAVED_BYTES
 from ..rollout import Episode
 from ..tasks.files import Task
 from . import Context, Executor, Outcome
 
 _NO_ISOLATION = (
-    "warning: the agent is not isolated: unless its command changes the user or starts a container, it can read the "
-    "tasks' answers and the admin key. See Isolation in docs/guides/run.md"
+    "warning: the agent is not isolated, so it can read the tasks' answers and the admin key. Add --sandbox bwrap; "
+    "see docs/guides/sandbox.md"
 )
+
+
+class Runner(Protocol):
+    """An `EpisodeRunner`, or what stands for one on another machine."""
+
+    results: list[ProcessResult]
+    variables: dict[str, str]
+    left_behind: list[Path]
+
+    async def run_agent(self) -> Verdict | None: ...
+    async def verify(self) -> Verdict: ...
 
 
 class ProgramExecutor(Executor):
     scorer = "the verifier"
     open_files = 3  # a socket to its reaper, and up to two to the gateway
+    runs_here = True
 
     def __init__(self, typed: Program, tasks: Sequence[Task], *, needs_verifier: bool) -> None:
         self.identity = [typed.agent, typed.scaffold, typed.setup, typed.verify]
         self.program = prepare_program(typed, tasks, needs_verifier=needs_verifier)
+        if self.program.sandbox and self.runs_here:
+            self.program.sandbox.check()
         self._verifier_files = hook_files(self.program.verify or "")
         self._first_verifiers = FirstVerifiers()
-        self._inherited: Mapping[str, str] = {}
+        self.inherited: Mapping[str, str] = {}
 
     def fingerprint(self) -> dict[str, str]:
         return fingerprint(self._verifier_files)
@@ -46,17 +62,21 @@ class ProgramExecutor(Executor):
     @asynccontextmanager
     async def started(self, context: Context) -> AsyncIterator[None]:
         database = context.settings.database_url
-        self._inherited = environment.inherited(
+        self.inherited = environment.inherited(
             context.admin_key, database.get_secret_value() if database else "", context.settings.upstream_key_variables
         )
-        if not is_isolated(self.program.agent):
+        if sandbox := self.program.sandbox:
+            self.program = replace(self.program, sandbox=sandbox.hiding_secrets(context.settings))
+            if sandbox.verifier and sandbox.verifier.notice:
+                context.display.say(sandbox.verifier.notice)
+        elif not is_isolated(self.program.agent):
             context.display.say(_NO_ISOLATION)
         async with super().started(context):
             yield
         self._first_verifiers.check(run_is_over=True)
 
-    def runner(self, task: Task, episode: Episode) -> EpisodeRunner:
-        return EpisodeRunner(self.program, task, episode, self._inherited)
+    def runner(self, task: Task, episode: Episode) -> AbstractAsyncContextManager[Runner]:
+        return EpisodeRunner(self.program, task, episode, self.inherited)
 
     @asynccontextmanager
     async def execute(self, task: Task, episode: Episode) -> AsyncIterator[Outcome]:
@@ -66,7 +86,7 @@ class ProgramExecutor(Executor):
         self._warn(runner, outcome.verdict)
         outcome.details = _details(runner)
 
-    async def _run_and_score(self, runner: EpisodeRunner, task: Task, episode: Episode) -> Verdict:
+    async def _run_and_score(self, runner: Runner, task: Task, episode: Episode) -> Verdict:
         client = self.context.client
         gateways_before = _gateways(self.context.latest_status())
         if not_started := await runner.run_agent():
@@ -98,7 +118,7 @@ class ProgramExecutor(Executor):
         self._first_verifiers.check()
         return verdict
 
-    def _warn(self, runner: EpisodeRunner, verdict: Verdict) -> None:
+    def _warn(self, runner: Runner, verdict: Verdict) -> None:
         say_once = self.context.display.say_once
         for folder in runner.left_behind:
             cause = "it may hold a mount or another user's files, which --teardown can remove"
@@ -113,7 +133,7 @@ class ProgramExecutor(Executor):
                 say_once(f"warning, shown once: {result}", kind=result.stage)
 
 
-def _details(runner: EpisodeRunner) -> list[tuple[str, str]]:
+def _details(runner: Runner) -> list[tuple[str, str]]:
     details = [("variables", "\n".join(f"{name}={value}" for name, value in runner.variables.items()))]
     for result in runner.results:
         ending = result.start_error or ("out of time" if result.timed_out else f"exit {result.code}")

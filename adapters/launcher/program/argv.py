@@ -10,7 +10,7 @@ import re
 import shlex
 import shutil
 import sysconfig
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -72,6 +72,10 @@ def resolve_hook_programs(hook: str, start: Path) -> str:
 
 def hook_files(hook: str) -> list[Path]:
     """The programs and scripts that a resolved hook names. Other files are left out, as the hook may write to them."""
+    return [path for words in simple_commands(hook) for path in program_files(words)]
+
+
+def simple_commands(hook: str) -> list[list[str]]:
     commands: list[list[str]] = [[]]
     for token in _SHELL_TOKEN.finditer(hook):
         if token["end"]:
@@ -79,12 +83,21 @@ def hook_files(hook: str) -> list[Path]:
         else:
             with suppress(ValueError):
                 commands[-1].append("".join(shlex.split(token[0])))
+    return [words for words in commands if words]
+
+
+def program_files(words: Sequence[str]) -> list[Path]:
+    """The programs and scripts that a resolved simple command names."""
     return [
         Path(word)
-        for words in commands
         for word, executed in zip(words, _are_executed(words), strict=True)
         if (executed or _SCRIPT.search(word)) and word.startswith("/") and _is_file(Path(word))
     ]
+
+
+def scripts_among(files: Iterable[Path]) -> list[Path]:
+    """The user's own files, as opposed to an installed program such as /usr/bin/python3."""
+    return [path for path in files if path.parent.name != "bin" or _SCRIPT.search(path.name)]
 
 
 def is_isolated(agent: Sequence[str]) -> bool:

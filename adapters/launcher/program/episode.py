@@ -26,9 +26,11 @@ from ..checks.verifier import verdict_of
 from ..reaper import folders
 from ..reaper.connection import ReaperConnection
 from ..rollout import Episode
+from ..sandbox.choice import Sandbox
+from ..sandbox.episode import EpisodeSandbox
 from ..tasks.files import Task
 from . import environment
-from .argv import fill_placeholders
+from .argv import fill_placeholders, program_files
 from .process import ProcessResult, Stage
 
 NO_VERIFIER = "there is no --verify to score it"
@@ -45,6 +47,7 @@ class Program:
     teardown: str | None
     timeout: float
     hook_timeout: float
+    sandbox: Sandbox | None = None
 
 
 @dataclass(repr=False)  # it holds keys
@@ -68,6 +71,7 @@ class EpisodeRunner:
             self._private = Path(tempfile.mkdtemp(prefix="forgeway-")).resolve()
             undo.callback(folders.remove, self._private)
             self._write_files()
+            self._sandbox = self.program.sandbox and EpisodeSandbox(self.program.sandbox, self._workdir, self._private)
             self._reaper = ReaperConnection(self._workdir, [self._shared, self._private], self.inherited)
             await self._reaper.start()
             undo.pop_all()
@@ -114,7 +118,8 @@ class EpisodeRunner:
     async def run_agent(self) -> Verdict | None:
         """Runs the set-up and the agent. Returns an error if the set-up failed or the agent could not be started."""
         if self.program.setup:
-            setup = await self._run(Stage.SETUP, self._hook(self.program.setup) | {"keep_children": True})
+            request = self._hook(self.program.setup) | {"keep_children": True}
+            setup = await self._run(Stage.SETUP, self.program.setup, request)
             if setup.code != 0:
                 return Verdict(error=str(setup))
             self.variables |= environment.read_env_file(self._env_file)
@@ -127,21 +132,31 @@ class EpisodeRunner:
         argv = fill_placeholders(self.program.agent, values)
         base = environment.for_agent(self.inherited)
         request = self._request(argv, base, self.program.timeout) | {"stdout_file": str(self._private / "agent.stdout")}
-        agent = await self._run(Stage.AGENT, request)
+        if self._sandbox:
+            request = self._sandbox.agent(request, self.variables, program_files(self.program.agent))
+        agent = await self._run(Stage.AGENT, shlex.join(argv), request)
+        if (agent.timed_out or agent.killed) and (removal := self._container_removal()):
+            await self._reaper.run(removal, self._teardown())
         return Verdict(error=str(agent)) if agent.start_error else None
 
     async def verify(self) -> Verdict:
         if not self.program.verify:
             return Verdict(error=NO_VERIFIER)
         # Named only now that every process of the agent is gone, so that it cannot have written its own reward.
-        reward_file = self._private / f"reward-{os.urandom(8).hex()}"
+        reward_file = self._private / f"reward-{os.urandom(8).hex()}" / "reward"
+        reward_file.parent.mkdir()
         agent_exit = self.results[-1].code
         more = {
             "FORGE_AGENT_EXIT": str(agent_exit),
             "FORGE_AGENT_STDOUT": str(self._private / "agent.stdout"),
             "FORGE_REWARD_FILE": str(reward_file),
         }
-        result = await self._run(Stage.VERIFIER, self._hook(self.program.verify, more))
+        request = self._hook(self.program.verify, more)
+        if self._sandbox:
+            request = self._sandbox.verifier(request, self.variables)
+        result = await self._run(Stage.VERIFIER, self.program.verify, request)
+        if self._sandbox and reward_file.is_symlink():
+            return Verdict(error="FORGE_REWARD_FILE is a symbolic link, which may lead out of the sandbox")
         agent_files = AgentFiles(self._workdir, self.task.prompt, Path.cwd())
         return verdict_of(result, read_reward_file(reward_file), agent_exit, agent_files)
 
@@ -162,15 +177,27 @@ class EpisodeRunner:
             "keep_children": False,
         }
 
-    async def _run(self, stage: Stage, request: dict[str, Any]) -> ProcessResult:
-        teardown = self._hook(self.program.teardown) if self.program.teardown else None
+    def _container_removal(self) -> dict[str, Any] | None:
+        argv = self._sandbox and self._sandbox.removal()
+        return self._request(argv, self.inherited, self.program.hook_timeout) if argv else None
+
+    def _teardown(self) -> dict[str, Any] | None:
+        """What the reaper runs last, even if the launcher is killed."""
+        hook = self._hook(self.program.teardown) if self.program.teardown else None
+        removal = self._container_removal()
+        return hook | {"argv": [*removal["argv"], *hook["argv"]]} if hook and removal else hook or removal
+
+    async def _run(self, stage: Stage, command: str, request: dict[str, Any]) -> ProcessResult:
         start = time.monotonic()
         try:
-            reply = await self._reaper.run(request, teardown)
+            reply = await self._reaper.run(request, self._teardown())
         except ChildProcessError as error:
             raise ChildProcessError(f"{stage}: {error}") from None
-        command = shlex.join(request["argv"]) if stage is Stage.AGENT else request["argv"][-1]
-        return self._record(stage, command, reply, start)
+        result = self._record(stage, command, reply, start)
+        # At a timeout the sandbox is killed with its command, which is no failure of its own.
+        if self._sandbox and not result.timed_out and (failure := self._sandbox.failure()):
+            raise ChildProcessError(f"the sandbox of {stage} failed: {failure}. {result.end_of_output}".strip())
+        return result
 
     def _record(self, stage: Stage, command: str, reply: Mapping[str, Any], start: float) -> ProcessResult:
         self.results.append(ProcessResult(stage=stage, command=command, seconds=time.monotonic() - start, **reply))

@@ -35,15 +35,19 @@ def prepare_program(program: Program, tasks: Sequence[Task], *, needs_verifier: 
         hook and resolve_hook_programs(hook, start) for hook in (program.setup, program.verify, program.teardown)
     )
     agent = resolve_programs(program.agent, start)
-    check_program(agent[0], "the agent", may_appear=bool(setup) or any("PATH" in task.env for task in tasks))
+    sandbox = program.sandbox and program.sandbox.for_commands(agent, verify)
+    in_image = bool(sandbox and sandbox.image)
+    may_appear = bool(setup) or in_image or any("PATH" in task.env for task in tasks)
+    check_program(agent[0], "the agent", may_appear=may_appear)
     for flag, hook in (("--setup", setup), ("--verify", verify), ("--teardown", teardown)):
         with suppress(ValueError, IndexError):
             first = shlex.split(hook or "")[0]
             if re.fullmatch(r"[\w./ -]*/[\w.-]+", first):
-                check_program(first, f"the {flag} program", may_appear=bool(setup) and flag != "--setup")
+                may_appear = (bool(setup) and flag != "--setup") or (in_image and flag == "--verify")
+                check_program(first, f"the {flag} program", may_appear=may_appear)
     for task in tasks:
         _check_lengths(agent, task)
-    return replace(program, agent=agent, setup=setup, verify=verify, teardown=teardown)
+    return replace(program, agent=agent, setup=setup, verify=verify, teardown=teardown, sandbox=sandbox)
 
 
 def _check_lengths(agent: Sequence[str], task: Task) -> None:
