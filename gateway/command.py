@@ -17,6 +17,7 @@ from forgeway.home import local_url, publishing_url
 from forgeway.logs import start_logging
 from forgeway.pool import open_pool
 from forgeway.settings import Settings
+from forgeway.up.imports import load_function
 from forgeway.up.open_files import allow_open_files
 from forgeway.up.ports import listen
 
@@ -48,6 +49,8 @@ def gateway(flags: options.Flags) -> None:
     # One text is tokenized at a time, so a pool of threads would only spin.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     keys, grader = Keys(settings), Grader(settings.reward)
+    if settings.reward.advantage:
+        load_function(settings.reward.advantage)  # now, so that no import holds up the first group
     read_keys(settings)  # A missing one is reported before the model loads, and not by every worker.
     with listen(settings.gateway.host, settings.gateway.port, setting="gateway.port") as listener:
         codec = Codec.load(

@@ -1,5 +1,10 @@
 """Every expected value here is worked out by hand from the formulas in docs/guides/rewards.md."""
 
+import math
+import sys
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -8,6 +13,7 @@ from forgeway.advantages import advantages, batch_advantages, drop_reason
 from forgeway.pool import open_pool
 from forgeway.settings import RewardSettings
 from forgeway.types import Call, Episode, Group
+from forgeway.up.imports import FunctionFailed
 from tests.support.pool import add_call, commit, open_group
 
 
@@ -109,6 +115,48 @@ def test_equal_returns_are_no_signal_whatever_their_rounding():
         "too_few",
         None,
     ]
+
+
+@pytest.fixture
+def with_rule(monkeypatch):
+    def settings(rule):
+        monkeypatch.setitem(sys.modules, "mine", SimpleNamespace(rule=rule))
+        return RewardSettings(advantage="mine:rule", discount=0.5)
+
+    return settings
+
+
+PAIR = Group(id="g", episodes=[episode(4, "a", call("skipped", "grammar"), "b"), episode(0, "c")])
+
+
+def test_ones_own_rule_gives_a_number_for_each_episode_or_for_each_call_in_order(with_rule):
+    assert advantages(PAIR, with_rule(lambda group: np.array(group.rewards) - 1)) == {"a": 3, "b": 3, "c": -1}
+    assert advantages(PAIR, with_rule(lambda group: group.returns)) == {"a": 2.5, "b": 2.5, "c": 0}
+    assert advantages(PAIR, with_rule(lambda group: [[10, 20], group.call_returns[0][0]])) == {"a": 10, "b": 20, "c": 1}
+
+
+def test_a_group_is_dropped_by_the_advantages_of_ones_own_rule(with_rule):
+    equal = Group(id="g", episodes=[episode(1, "a"), episode(1, "b")])
+    assert drop_reason(equal, with_rule(lambda group: group.rewards)) is None
+    assert drop_reason(PAIR, with_rule(lambda group: [0, 0])) == "no_signal"
+
+
+@pytest.mark.parametrize(
+    ("rule", "words"),
+    [
+        (lambda group: 1 / 0, r"raised ZeroDivisionError: .*test_advantages\.py, line \d+"),
+        (lambda group: 1.0, "an entry for each of 2 episodes"),
+        (lambda group: [1, 2, 3], "an entry for each of 2 episodes"),
+        (lambda group: {0: 1, 1: 2}, "an entry for each of 2 episodes"),
+        (lambda group: [[1], [2]], "1 advantages for an episode with 2 calls"),
+        (lambda group: [1, math.nan], "nan, not a finite number"),
+        (lambda group: [1, "2"], "'2', not a finite number"),
+    ],
+)
+def test_a_faulty_rule_is_named_with_its_fault_and_drops_no_group(with_rule, rule, words):
+    with pytest.raises(FunctionFailed, match=f"reward.advantage = 'mine:rule' .*{words}"):
+        advantages(PAIR, with_rule(rule))
+    assert drop_reason(PAIR, with_rule(rule)) is None
 
 
 async def test_every_part_is_stored_by_name_and_time_in_the_gateway_is_left_out(new_settings):

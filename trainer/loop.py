@@ -12,6 +12,9 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from forgeway.pool import Batch, Pool, TrainerLock
+from forgeway.settings import Settings
+from forgeway.settings.train import BUILT_IN_LOSSES
+from forgeway.up.imports import FunctionFailed, load_function
 
 from .learner import Learner
 from .rank_calls import AllRanks
@@ -38,6 +41,7 @@ async def _run_steps(
     pool: Pool, lock: TrainerLock, all_ranks: AllRanks, progress: Progress, trackers: Trackers, step: int
 ) -> int:
     """Train from after `step` until `train.max_steps`, and return the last step."""
+    _load_own_functions(pool.settings)
     store = await VersionStore.open(pool, all_ranks, progress)
     await store.load_newest()
     tuning = LiveTuning(pool)
@@ -78,9 +82,17 @@ async def _run_steps(
     return step
 
 
+def _load_own_functions(settings: Settings) -> None:
+    """Report a wrong name at once, and not after the model has loaded or the first batch has come."""
+    if settings.train.loss not in BUILT_IN_LOSSES:
+        load_function(settings.train.loss)
+    if settings.reward.advantage:
+        load_function(settings.reward.advantage)
+
+
 @asynccontextmanager
 async def _released_on_failure(lock: TrainerLock, batch: Batch) -> AsyncIterator[None]:
-    """If the step cannot be taken, return its batch to the queue. The loop then goes on, unless it was cancelled."""
+    """If the step cannot be taken, return its batch to the queue. Only `StepFailed` counts against its groups."""
     try:
         yield
     except StartOver:
@@ -88,6 +100,10 @@ async def _released_on_failure(lock: TrainerLock, batch: Batch) -> AsyncIterator
     except StepFailed as failure:
         log.warning("step %s was not taken, because %s", batch.step, failure)
         await lock.window.release(batch, failed=True)
+    except FunctionFailed as failure:
+        log.error("step %s was not taken", batch.step, exc_info=failure.__cause__)
+        await lock.window.release(batch)
+        raise
     except asyncio.CancelledError:
         await lock.window.release_before_exit(batch)
         raise

@@ -13,6 +13,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from forgeway.errors import ForgewayError
 from forgeway.settings import Settings
+from forgeway.up.imports import FunctionFailed
 
 from .learner import Learner
 from .ranks import Channel, Ranks
@@ -86,7 +87,7 @@ class _CallThread:
     def _follow(self) -> None:
         while announced := self._next_call():
             method, args = announced
-            with suppress(StepFailed):  # every rank raises it, and rank 0 acts on it
+            with suppress(StepFailed, FunctionFailed):  # every rank raises these, and rank 0 acts on them
                 method(self._owner, *args)
 
     def _next_call(self) -> Any:

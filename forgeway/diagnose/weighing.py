@@ -13,6 +13,7 @@ _SHAPE_LEARNING = (
     "train.loss",
     "train.max_is_weight",
     "train.trust_region",
+    "reward.advantage",
     "reward.normalize",
     "window.capacity",
     "window.group_size",

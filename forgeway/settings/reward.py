@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field
 
 from ..spelling import nearest
-from .section import Section
+from .section import FUNCTION_NAME, Section
 
 BUILT_IN_CHECKS = (
     "malformed_tool_call",
@@ -20,11 +20,17 @@ BUILT_IN_CHECKS = (
 
 def _known_checks(weights: dict[str, float]) -> dict[str, float]:
     for name in weights:
-        if name not in BUILT_IN_CHECKS and not re.fullmatch(r"\w+(\.\w+)*:\w+", name):
+        if name not in BUILT_IN_CHECKS and not re.fullmatch(FUNCTION_NAME, name):
             meant = nearest(name, BUILT_IN_CHECKS)
             advice = f"did you mean {meant}?" if meant else f"the built-in ones are {', '.join(BUILT_IN_CHECKS)}."
             raise ValueError(f"there is no check {name!r}; {advice} Your own are named module:function")
     return weights
+
+
+def _names_a_function(name: str) -> str:
+    if not re.fullmatch(FUNCTION_NAME, name):
+        raise ValueError("it must name a function of your own, as module:function")
+    return name
 
 
 Checks = Annotated[dict[str, Annotated[float, Field(ge=0, le=1e6)]], AfterValidator(_known_checks)]
@@ -49,6 +55,8 @@ class RewardSettings(Section):
     """γ: the discount factor, applied from each call to the call before it."""
     baseline: Literal["task", "domain"] = "task"
     """How episodes that arrive without a group are grouped for a baseline. Use `domain` if tasks never repeat."""
+    advantage: Annotated[str, AfterValidator(_names_a_function)] | None = None
+    """`module:function`: your own rule from a group's returns to its advantages. Absent: the return less the mean."""
     normalize: Literal["none", "group", "batch"] = "none"
     """Divides advantages by the population standard deviation of the episodes' returns, in their group or batch."""
     success: float = 1.0

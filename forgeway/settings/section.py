@@ -2,6 +2,9 @@
 
 from pydantic import BaseModel, ConfigDict
 
+FUNCTION_NAME = r"\w+(\.\w+)*:\w+"
+"""How a setting names a function of the user's: `module:function`."""
+
 
 class Section(BaseModel):
     """Unknown keys are refused. Each field's docstring is its entry in the settings reference."""

@@ -1,10 +1,13 @@
 """The `[train]` table."""
 
+import re
 from typing import Literal
 
 from pydantic import Field, ValidationError, ValidationInfo, ValidatorFunctionWrapHandler, field_validator
 
-from .section import Section
+from .section import FUNCTION_NAME, Section
+
+BUILT_IN_LOSSES = ("cispo", "ppo")
 
 
 class TrainSettings(Section):
@@ -30,8 +33,8 @@ class TrainSettings(Section):
     """The adapter's output is multiplied by `lora_alpha` / `lora_rank`. Absent: twice the rank."""
     temperature: float = Field(default=1.0, ge=0.01, le=2)
     """The temperature of trained calls whose client asks for none, or for 0."""
-    loss: Literal["cispo", "ppo"] = "cispo"
-    """The loss of each sampled token."""
+    loss: str = "cispo"
+    """The loss of each sampled token: `cispo`, `ppo`, or your own as `module:function`."""
     max_is_weight: float = Field(default=5.0, gt=0)
     """CISPO's cap on a token's importance weight."""
     ppo_clip_low: float = Field(default=0.2, gt=0, lt=1)
@@ -65,6 +68,13 @@ class TrainSettings(Section):
         if self.lora_rank and self.lora_alpha:
             return self.lora_alpha
         return 2 * self.lora_rank
+
+    @field_validator("loss")
+    @classmethod
+    def _names_a_loss(cls, loss: str) -> str:
+        if loss not in BUILT_IN_LOSSES and not re.fullmatch(FUNCTION_NAME, loss):
+            raise ValueError('it must be "cispo", "ppo", or a function of your own as module:function')
+        return loss
 
     @field_validator("schedule")
     @classmethod

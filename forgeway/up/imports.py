@@ -3,6 +3,7 @@
 import gc
 import pkgutil
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,6 +24,22 @@ def long_lived_imports() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+
+
+class FunctionFailed(ForgewayError):
+    """A function that a setting names has failed. The data that it was given is not to blame, and must be kept."""
+
+    def __init__(self, setting: str, name: str, problem: str) -> None:
+        super().__init__(setting, name, problem)
+
+    def __str__(self) -> str:
+        return "{} = {!r} {}. No group was lost: correct the function and start again".format(*self.args)
+
+
+def describe_raised(error: BaseException) -> str:
+    """The error, and the line that raised it."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"raised {type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})"
 
 
 def load_function(name: str) -> Callable[..., Any]:

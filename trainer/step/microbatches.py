@@ -15,6 +15,7 @@ from torch._dynamo.exc import TorchDynamoException
 
 from forgeway.errors import ForgewayError
 from forgeway.settings import Settings
+from forgeway.up.imports import FunctionFailed
 
 from ..checkpoint import folders
 from ..draft import Draft, score_with_top
@@ -50,7 +51,7 @@ class Microbatches:
             except ValueError as error:
                 raise StepFailed(str(error)) from None
             try:
-                own_shares = self._run_plan(batch, plan, draft)
+                own_shares, own_failure = self._run_plan(batch, plan, draft)
                 break
             except (RuntimeError, MemoryError) as error:
                 if self._stop_compiling_after(error):
@@ -62,13 +63,17 @@ class Microbatches:
         self.budget = budget  # only now: a call that fits no budget must not shrink it for all later batches
 
         metrics: Counter[str] = Counter(tokens=plan.tokens)
-        for shares in self._ranks.compute.gather(own_shares):
+        for shares, failure in self._ranks.compute.gather((own_shares, own_failure)):
+            if failure:
+                raise own_failure or failure  # only this rank's own still has its traceback
             for share in shares:
                 metrics.update(share)
         return dict(metrics)
 
-    def _run_plan(self, batch: TrainBatch, plan: Plan, draft: Draft | None) -> list[dict[str, float]]:
-        """This rank's micro-batches. Returns each one's share of the metrics."""
+    def _run_plan(
+        self, batch: TrainBatch, plan: Plan, draft: Draft | None
+    ) -> tuple[list[dict[str, float]], FunctionFailed | None]:
+        """This rank's micro-batches. Returns each one's share of the metrics, and any failure of the user's loss."""
         policy = self._policy
         policy.module.zero_grad()
         if draft:
@@ -77,11 +82,16 @@ class Microbatches:
             draft = None
 
         shares: list[dict[str, Tensor]] = []
+        failure = None
         for part, checkpointing in plan.parts[self._ranks.rank]:
             policy.layers.checkpointing = checkpointing
             with policy.precision():
                 scores, top = score_with_top(policy.scorer, part) if draft else (policy.scorer.score(part), None)
-            d_logprobs, share = self._objective.share(batch, part, scores)
+            try:
+                d_logprobs, share = self._objective.share(batch, part, scores)
+            except FunctionFailed as error:
+                # Go on to the end, or the other ranks would wait for this one in a collective.
+                failure, d_logprobs, share = failure or error, torch.zeros_like(scores.logprobs), {}
             self._backward((d_logprobs * scores.logprobs).sum())
             shares.append(share)
             if draft and top:
@@ -89,7 +99,7 @@ class Microbatches:
                 loss, share = draft.loss(part, top, sum(batch.forest.lengths))
                 self._backward(loss)
                 shares.append(share)
-        return [{name: value.item() for name, value in share.items()} for share in shares]
+        return [{name: value.item() for name, value in share.items()} for share in shares], failure
 
     def _backward(self, loss: Tensor) -> None:
         if torch.is_grad_enabled():

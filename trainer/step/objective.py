@@ -7,15 +7,17 @@ the same loss, the same metrics and the same gradient.
 import math
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from forgeway.settings import TrainSettings
+from forgeway.up.imports import FunctionFailed, describe_raised, load_function
 
 from ..loss import Tokens, cispo, outside_trust_region, ppo
+from ..model.token_budget import is_out_of_memory
 from ..tree import Forest, Scores
 from .batch import Logprobs, TrainBatch
 
@@ -54,6 +56,8 @@ class Objective:
                 losses, own_metrics = self._token_losses(tokens)
                 by_token |= own_metrics
             loss = (scales * losses).sum()
+            if not loss.requires_grad:
+                raise FunctionFailed("train.loss", self._train.loss, "returned a loss with no gradient for `logprobs`")
             (d_logprobs,) = torch.autograd.grad(loss, logprobs)
         count = sum(batch.forest.lengths)
         means = {name: values.double().sum() / count for name, values in by_token.items()}
@@ -85,7 +89,37 @@ class Objective:
 def _configured_loss(train: TrainSettings) -> Callable[[Tokens], Tensor]:
     if train.loss == "ppo":
         return partial(ppo, clip_low=train.ppo_clip_low, clip_high=train.ppo_clip_high)
-    return partial(cispo, max_is_weight=train.max_is_weight)
+    if train.loss == "cispo":
+        return partial(cispo, max_is_weight=train.max_is_weight)
+    return partial(_checked, train.loss, load_function(train.loss))
+
+
+def _checked(name: str, function: Callable[[Tokens], object], tokens: Tokens) -> Tensor:
+    """Call the user's loss, and raise `FunctionFailed` for whatever would otherwise be blamed on the batch."""
+    try:
+        losses = function(tokens)
+        problem = _problem_with(losses, tokens.logprobs)
+    except (Exception, SystemExit) as error:
+        if is_out_of_memory(error):
+            raise
+        raise FunctionFailed("train.loss", name, describe_raised(error)) from error
+    if problem:
+        raise FunctionFailed("train.loss", name, problem)
+    return cast(Tensor, losses)
+
+
+def _problem_with(losses: object, logprobs: Tensor) -> str | None:
+    if not isinstance(losses, Tensor):
+        return f"returned {type(losses).__name__}, not a tensor with each token's loss"
+    if losses.shape != logprobs.shape:
+        return f"returned the shape {list(losses.shape)}, not {list(logprobs.shape)}: each token's loss, with no sum or mean"
+    if not logprobs.isfinite().all():  # the model has failed, not the function
+        return None
+    if not losses.isfinite().all():
+        return "returned a loss that is not finite"
+    if losses.requires_grad and not torch.autograd.grad(losses.sum(), logprobs, retain_graph=True)[0].isfinite().all():
+        return "returned a loss whose gradient is not finite"
+    return None
 
 
 def _repeated(by_call: Mapping[str, float], part: Forest, device: torch.device) -> Tensor:

@@ -1,6 +1,8 @@
 """Every expected value here is worked out by hand from the formulas in docs/guides/losses.md."""
 
 import math
+import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from forgeway.settings import TrainSettings
 from forgeway.trainer.step.batch import TrainBatch
 from forgeway.trainer.step.objective import Objective
 from forgeway.trainer.tree import Forest, Scores
+from forgeway.up.imports import FunctionFailed
 
 
 def share(*tokens, **train):
@@ -48,3 +51,22 @@ def test_the_trust_region_drops_a_token_by_how_far_its_probability_moved_the_way
 def test_mismatch_kl_is_the_kl_divergence_when_the_samples_are_the_engines_distribution():
     _, metrics = share((0.8, 0.5, 1), (0.2, 0.5, -1))
     assert metrics["mismatch_kl"] == pytest.approx(0.5 * math.log(0.5 / 0.8) + 0.5 * math.log(0.5 / 0.2))
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (lambda tokens: tokens.ratios, r"raised AttributeError: .*test_objective\.py, line \d+"),
+        (lambda tokens: sys.exit(0), "raised SystemExit"),
+        (lambda tokens: None, "returned NoneType, not a tensor"),
+        (lambda tokens: tokens.logprobs.mean(), r"the shape \[\], not \[2\]"),
+        (lambda tokens: tokens.logprobs[:, None], r"the shape \[2, 1\], not \[2\]"),
+        (lambda tokens: tokens.logprobs.log(), "a loss that is not finite"),
+        (lambda tokens: (0 * tokens.logprobs).sqrt(), "whose gradient is not finite"),
+        (lambda tokens: -tokens.entropies, "no gradient for `logprobs`"),
+    ],
+)
+def test_a_faulty_loss_is_named_with_its_fault(monkeypatch, function, words):
+    monkeypatch.setitem(sys.modules, "mine", SimpleNamespace(loss=function))
+    with pytest.raises(FunctionFailed, match=f"train.loss = 'mine:loss' .*{words}"):
+        share((0.5, 0.5, 1), (0.5, 0.5, -1), loss="mine:loss")
