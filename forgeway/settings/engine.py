@@ -35,8 +35,8 @@ class EngineSettings(Section):
     """The port of the built-in engine, which listens on loopback."""
     wait_seconds: float = Field(default=60, gt=0, le=1e9)
     """How long a call waits for an engine that is down before it gets 503. Waiting for a weight swap does not count."""
-    hang_seconds: float = Field(default=60, ge=0.1, le=1e9)
-    """An engine that samples no token for this long, not even for a probe, counts as hung, and its calls move."""
+    hang_seconds: float | None = Field(default=None, ge=0.1, le=1e9)
+    """An engine that samples no token for this long counts as hung. If unset: 60 for vLLM, 900 for the built-in one."""
     shared_cache: bool = False
     """Whether the servers share one KV cache, so that any of them can fetch a prefix that another computed."""
     prefill_min_tokens: int = Field(default=1024, ge=0)

@@ -54,7 +54,7 @@ class EngineReconciler:
         self._full_weights = False
         self._problem: str | None = None
         self._waiting_for: str | None = None
-        self.watchdog = Watchdog(client, settings.engine.hang_seconds)
+        self.watchdog = Watchdog(client, settings.engine.hang_seconds, self._is_built_in)
         """It outlives a reset: an engine that hangs must not get calls again merely because it has reconnected."""
         self._may_be_loading = True
         """True until it answers, and again after a refused connection. A loading engine listens, but is silent."""
@@ -152,7 +152,8 @@ class EngineReconciler:
                 async with asyncio.TaskGroup() as tasks:
                     tasks.create_task(self._check_health(base))
                     tasks.create_task(self._check_label())
-                    tasks.create_task(self.watchdog.watch(base.id, may_probe=self._may_probe_for_hang))
+                    # A request to an engine that has no weights would crash it.
+                    tasks.create_task(self.watchdog.watch(base.id, may_probe=lambda: self.weights is not None))
                     tasks.create_task(self._reconcile(base))
             except* _Restarted:
                 log.warning("%s", self._about_engine("has restarted"))
@@ -167,14 +168,6 @@ class EngineReconciler:
             self._changed()
             await asyncio.sleep(pause)
 
-    def _may_probe_for_hang(self) -> bool:
-        """A request to an engine that has no weights would crash it.
-
-        The built-in engine has no core in another process, and on a CPU one of its steps can take minutes.
-        """
-        return self.weights is not None and not self._is_built_in
-
-    @property
     def _is_built_in(self) -> bool:
         return self._probe_results is not None and self._probe_results.built_in
 
@@ -319,7 +312,7 @@ class EngineReconciler:
         self._draft, folder = live.path, Path(str(live.path), "draft")
         # A gateway may lack the weights folder or the trainer's settings, so either one is evidence of a draft.
         has_draft = bool(self._settings.train.draft_model) or await asyncio.to_thread(os.path.isdir, folder)
-        if not has_draft or self._is_built_in:
+        if not has_draft or self._is_built_in():
             return
         try:
             with self._wait(f"to load the draft of version {live.version}"):

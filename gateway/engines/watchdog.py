@@ -17,6 +17,9 @@ from .probes import probe_request
 
 log = logging.getLogger(__name__)
 
+HANG_SECONDS = 60.0
+BUILT_IN_HANG_SECONDS = 900.0
+"""On a CPU, one step of the built-in engine can take minutes and move no metric."""
 TICK_SECONDS = 2.0
 IDLE_TICKS = 15
 """An engine that has no calls is probed this seldom."""
@@ -26,15 +29,23 @@ _WORK_METRICS = re.compile(rb"^vllm:(?:generation_tokens_total|kv_cache_usage_pe
 
 
 class Watchdog:
-    def __init__(self, client: EngineClient, hang_seconds: float) -> None:
+    def __init__(self, client: EngineClient, hang_seconds: float | None, is_built_in: Callable[[], bool]) -> None:
         self._client = client
-        self._hang_seconds = hang_seconds
-        self._tick = min(TICK_SECONDS, hang_seconds / 8)
+        self._chosen_seconds = hang_seconds
+        self._is_built_in = is_built_in
         self._calls = 0
         self._parts_received = 0
         self._last_signs: dict[str, object] = {}
         self._unanswered_ticks = 0
         """Time is counted in ticks, so that a gateway that was itself frozen does not blame the engine."""
+
+    @property
+    def _hang_seconds(self) -> float:
+        return self._chosen_seconds or (BUILT_IN_HANG_SECONDS if self._is_built_in() else HANG_SECONDS)
+
+    @property
+    def _tick(self) -> float:
+        return min(TICK_SECONDS, self._hang_seconds / 8)
 
     @property
     def silent(self) -> bool:

@@ -14,6 +14,7 @@ from forgeway.types import CANARY_FOLDER, Probe, Version
 
 from .client import LOAD_SECONDS, BadResponse, EngineClient
 from .probes import ModelCard, compare_canary, compare_with_trainer, score
+from .watchdog import HANG_SECONDS
 
 LABEL_PREFIX = "forgeway:"
 """Starts the label that we give an engine's full weights. Any other label means that they are still the base model's."""
@@ -52,7 +53,7 @@ async def replace_weights(client: EngineClient, path: str, settings: EngineSetti
     # Salts keep the versions apart anyway, and clearing a shared cache would empty it for the other engines too.
     options = f"mode={'wait' if drained else 'abort'}&clear_cache={'false' if settings.shared_cache else 'true'}"
     with _as_load_failure("cannot be paused", "see its log"):
-        await client.post(f"/pause?{options}", seconds=settings.hang_seconds)
+        await client.post(f"/pause?{options}", seconds=settings.hang_seconds or HANG_SECONDS)
         await set_label(client, UNVERIFIED_LABEL)
     with _as_load_failure("cannot load the weights", f"the checkpoint must be whole, and {_SEES_FOLDER}"):
         request = {"method": "reload_weights", "kwargs": {"weights_path": path}}

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from forgeway.gateway.conversation import Refusal
-from forgeway.gateway.engines import client, reconciler
+from forgeway.gateway.engines import client, reconciler, watchdog
 from forgeway.pool import processes
 from tests.support.fleet import call, commit_version, holding, release, until
 from tests.support.scripted_engine import Scripted
@@ -116,9 +116,11 @@ async def test_an_engine_too_busy_to_answer_a_probe_is_not_taken_for_hung(start,
     assert not engine.aborted and not caplog.records
 
 
-async def test_a_long_step_of_the_built_in_engine_is_not_taken_for_a_hang(start, new_engine):
+async def test_a_long_step_of_the_built_in_engine_is_not_taken_for_a_hang(start, new_engine, monkeypatch):
+    monkeypatch.setattr(watchdog, "HANG_SECONDS", HANG_SECONDS)
+    monkeypatch.setattr(watchdog, "TICK_SECONDS", HANG_SECONDS / 8)
     engine = new_engine("built_in")
-    fleet, _ = await start(engine, **QUICK)
+    fleet, _ = await start(engine)
     engine.faults.add("hung")
     waiting = asyncio.create_task(call(fleet))
     await asyncio.sleep(3 * HANG_SECONDS)
