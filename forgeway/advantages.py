@@ -61,7 +61,7 @@ def return_less_baseline(group: ScoredGroup) -> list[list[float]]:
 
 def batch_advantages(groups: Sequence[Group], settings: RewardSettings) -> dict[str, float]:
     """What the trainer uses: each group's `advantages`, scaled as `reward.normalize` says."""
-    normalized = {}
+    normalized: dict[str, float] = {}
     for together in [groups] if settings.normalize == "batch" else [[group] for group in groups]:
         spread = 1.0 if settings.normalize == "none" else _spread(together, settings)
         for group in together:
@@ -89,10 +89,12 @@ def advantages(group: Group, settings: RewardSettings) -> dict[str, float]:
     return dict(zip(call_ids, (value for values in by_episode for value in values), strict=True))
 
 
-def drop_reason(group: Group, settings: RewardSettings) -> str | None:
+def drop_reason(group: Group, settings: RewardSettings, *, distills: bool = False) -> str | None:
     """Why nothing can be learned from the group, or None if something can."""
     returns = _group_returns(group, settings)
     values = [value for episode in returns for value in episode.by_call.values()]
+    if distills and values:
+        return None
     if len(returns) < 2 or not values:
         return "too_few"
     try:

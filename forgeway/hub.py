@@ -41,17 +41,17 @@ def load_decoder(source: str, dtype: Any, *, setting: str = _MODEL_SETTING) -> "
     return cast("PreTrainedModel", decoder)
 
 
-def load_tokenizer(source: str) -> Any:
+def load_tokenizer(source: str, *, setting: str = _MODEL_SETTING) -> Any:
     """Load the model's tokenizer.json as it is, so that every process gets the same ids and the same fingerprint."""
     from transformers import PreTrainedTokenizerFast  # AutoTokenizer would import torch
 
-    _refuse_adapter(source, _MODEL_SETTING)
+    _refuse_adapter(source, setting)
     # An interrupted download can leave any file missing, the chat template included.
     with suppress(Exception):
         tokenizer = PreTrainedTokenizerFast.from_pretrained(source, local_files_only=True)
         if tokenizer.chat_template:
             return tokenizer
-    with loading(source):
+    with loading(source, setting):
         try:
             return PreTrainedTokenizerFast.from_pretrained(source)
         except OSError:

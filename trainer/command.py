@@ -54,6 +54,9 @@ def sft(
       forgeway sft --source imported --epochs 3 --learning-rate 1e-4
     """
     settings = flags.load({"train.learning_rate": learning_rate})
+    # Fine-tuning has a loss of its own, so a reference model would only take memory.
+    supervised = settings.train.model_copy(update={"loss": "cispo", "reference_model": None, "kl_weight": 0.0})
+    settings = settings.model_copy(update={"train": supervised})
     if not 0 <= held_out < 1:
         raise ForgewayError("--held-out is a fraction of the tasks: at least 0 and below 1, as in 0.1")
     with long_lived_imports():

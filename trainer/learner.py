@@ -20,6 +20,7 @@ from .checkpoint import folders
 from .checkpoint.hf_files import AdapterFiles
 from .checkpoint.write import SavedModel, write_version
 from .draft import Draft
+from .model.reference import load_reference
 from .model.token_budget import limit_gpu_memory
 from .model.trained import LoadDecoder, TrainedModel
 from .optimizer import Optimizer
@@ -62,7 +63,7 @@ class Learner:
         if isinstance(files := self.policy.files, AdapterFiles):
             self._canary = make_canary(self.policy.parameters, files, self._probe, self._base_logprobs, ranks)
         self.draft = self._new_draft()
-        self.microbatches = Microbatches(self.policy, settings, ranks)
+        self.microbatches = Microbatches(self.policy, load_reference(settings, self.policy, ranks), settings, ranks)
         if path is not None:
             self._read(path)
 

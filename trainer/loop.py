@@ -42,6 +42,8 @@ async def _run_steps(
 ) -> int:
     """Train from after `step` until `train.max_steps`, and return the last step."""
     _load_own_functions(pool.settings)
+    if pool.settings.train.reference_model and not pool.settings.train.kl_weight:
+        log.warning("train.kl_weight is 0, so train.reference_model adds no term to the loss")
     store = await VersionStore.open(pool, all_ranks, progress)
     await store.load_newest()
     tuning = LiveTuning(pool)

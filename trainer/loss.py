@@ -25,6 +25,8 @@ class Tokens:
     """In float64, so that an advantage and its token's share of the batch are multiplied before they are rounded."""
     entropies: Tensor
     """Of the policy's whole distribution at the token's position."""
+    reference_logprobs: Tensor | None = None
+    """Under the reference model, at the call's temperature. None if the settings ask for no reference."""
 
     @property
     def log_ratios(self) -> Tensor:
@@ -43,6 +45,19 @@ def ppo(tokens: Tokens, clip_low: float, clip_high: float) -> Tensor:
     ratios = (tokens.logprobs - tokens.sampled_logprobs).clamp(max=_LARGEST_LOG_RATIO).exp()
     clipped = ratios.clamp(1 - clip_low, 1 + clip_high)
     return -torch.minimum(ratios * tokens.advantages, clipped * tokens.advantages)
+
+
+def reference_kl(tokens: Tokens, max_is_weight: float) -> Tensor:
+    """`w · (q − 1 − log q)`, where `q = π_ref / π` and `w` is the capped importance weight.
+
+    The gradient flows through `w` too. That makes it `w · log(π / π_ref) · ∇log π`, the gradient of KL(π ‖ π_ref).
+    """
+    assert tokens.reference_logprobs is not None
+    logprobs = tokens.logprobs.double()
+    log_weights = tokens.log_ratios.clamp(max=math.log(max_is_weight)) + (logprobs - logprobs.detach())
+    log_q = tokens.reference_logprobs - logprobs
+    # `q` alone could overflow for a token that the policy has given up on, but `w · q` does not.
+    return (log_weights + log_q).exp() - log_weights.exp() * (1 + log_q)
 
 
 def outside_trust_region(tokens: Tokens, radius: float) -> Tensor:

@@ -13,6 +13,7 @@ _SHAPE_LEARNING = (
     "train.loss",
     "train.max_is_weight",
     "train.trust_region",
+    "train.kl_weight",
     "reward.advantage",
     "reward.normalize",
     "window.capacity",

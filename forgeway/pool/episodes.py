@@ -104,7 +104,7 @@ class Episodes(Part):
             metadata=jsontext.jsonb(dict(metadata)),
         )
         if episode.group_id is not None:
-            await close_if_done(tx, episode.group_id, self._settings.reward)
+            await close_if_done(tx, episode.group_id, self._settings)
             return closed
         # Keep its open replies for a while, so that an agent that continues is told that its episode is over.
         # After that, the same conversation is taken to be another agent's.

@@ -13,7 +13,7 @@ from .reward import RewardSettings
 from .running import SettingsFile, dotted
 from .section import Section
 from .track import TrackSettings
-from .train import TrainSettings
+from .train import BUILT_IN_LOSSES, TrainSettings
 from .upstreams import UpstreamSettings
 from .window import WindowSettings
 
@@ -92,6 +92,12 @@ class Settings(Section):
     @property
     def upstream_key_variables(self) -> list[str]:
         return [upstream.api_key_env for upstream in self.upstreams.values() if upstream.api_key_env]
+
+    @property
+    def distills(self) -> bool:
+        """Whether the loss learns from a teacher. Every group then has something to teach, whatever its rewards."""
+        has_teacher = self.train.reference_model not in (None, self.model)
+        return has_teacher and (self.train.kl_weight > 0 or self.train.loss not in BUILT_IN_LOSSES)
 
     @property
     def db_schema(self) -> str:

@@ -43,6 +43,10 @@ class TrainSettings(Section):
     """PPO clips a token's importance weight at 1 plus this."""
     trust_region: float | None = Field(default=None, gt=0, le=1)
     """Drops a token whose probability has moved by more than this in its advantage's direction. Absent: off."""
+    reference_model: str | None = Field(default=None, min_length=1)
+    """A teacher with the same vocabulary, which `kl_weight` pulls the policy toward. Absent: the base model."""
+    kl_weight: float = Field(default=0.0, ge=0)
+    """The weight of the per-token KL divergence from the reference model, on the policy's own samples."""
     seed: int = Field(default=0, ge=0, lt=2**63)
     """Seeds the adapter's first weights, and the order in which `sft` takes episodes."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"

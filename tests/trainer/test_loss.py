@@ -8,12 +8,12 @@ from datasets import Dataset
 from datasets.table import InMemoryTable
 from trl import GRPOConfig, GRPOTrainer
 
-from forgeway.hub import load_tokenizer
+from forgeway.hub import load_decoder, load_tokenizer
 from forgeway.settings import RewardSettings
 from forgeway.trainer.step.batch import StepFailed, TrainBatch
 from forgeway.types import Call, Episode, Group
 from tests.support.forests import assert_same_gradients, plain_logits
-from tests.support.training import new_learner, random_group, with_prompts, with_train
+from tests.support.training import new_learner, random_group, save_byte_model, with_prompts, with_train
 
 REWARD = RewardSettings()
 
@@ -32,14 +32,16 @@ def changed(group, change):
     [
         ({}, {"loss_type": "cispo", "epsilon_high": 5.0}),
         ({"loss": "ppo", "ppo_clip_high": 0.28}, {"loss_type": "dapo", "epsilon": 0.2, "epsilon_high": 0.28}),
+        ({"kl_weight": 0.7, "max_is_weight": 1e9}, {"loss_type": "cispo", "epsilon_high": 1e9, "beta": 0.7}),
     ],
 )
 def test_the_loss_and_its_gradient_are_those_of_trl(tiny_settings, tmp_path, ours, trls):
-    learner = new_learner(with_train(tiny_settings, lora_rank=0, token_budget=50, **ours))
+    teacher = save_byte_model(tmp_path / "teacher", seed=1) if "kl_weight" in ours else None
+    learner = new_learner(with_train(tiny_settings, lora_rank=0, token_budget=50, reference_model=teacher, **ours))
     group = changed(random_group(0, episodes=5), lambda call: replace(call, temperature=0.6))
     model = copy.deepcopy(learner.policy.module)
     metrics, found = gradient(learner, [group])
-    assert 0.05 < metrics["clip_fraction"] < 0.95
+    assert teacher or 0.05 < metrics["clip_fraction"] < 0.95
 
     config = GRPOConfig(tmp_path, temperature=0.6, use_cpu=True, bf16=False, report_to=[], **trls)
     tokenizer = load_tokenizer(tiny_settings.model)
@@ -54,7 +56,7 @@ def test_the_loss_and_its_gradient_are_those_of_trl(tiny_settings, tmp_path, our
     model.eval()
     mean = sum(episode.reward for episode in group.episodes) / 5
     tokens = sum(len(call.completion_ids) for episode in group.episodes for call in episode.calls)
-    loss = 0
+    loss, reference = 0, teacher and load_decoder(teacher, torch.float32)
     for episode in group.episodes:
         for prompt, call in with_prompts(episode):
             prompt_ids, completion_ids = torch.tensor([prompt]), torch.tensor([call.completion_ids])
@@ -67,6 +69,9 @@ def test_the_loss_and_its_gradient_are_those_of_trl(tiny_settings, tmp_path, our
                 "old_per_token_logps": torch.tensor([call.logprobs]),
                 "num_items_in_batch": torch.tensor(tokens),
             }
+            if reference:
+                logprobs = (plain_logits(reference, prompt, call.completion_ids).detach() / 0.6).log_softmax(-1)
+                inputs["ref_per_token_logps"] = logprobs.gather(-1, completion_ids.T).T
             loss = loss + trl._compute_loss(model, inputs)
     loss.backward()
     assert metrics["loss"] == pytest.approx(loss.item(), rel=1e-4)

@@ -73,7 +73,10 @@ def assert_same_update(start, found, expected):
 def test_two_ranks_give_the_update_of_one_and_each_resumes_the_others_checkpoint(tiny_settings, tmp_path):
     tied = tiny_settings.model_copy(update={"model": save_byte_model(tmp_path / "tied", "qwen3")})
     # With rank 1, the second process holds no row at all of each adapter's first matrix.
-    variants = [with_train(tiny_settings, lora_rank=1, draft_model=tied.model), with_train(tied, lora_rank=0)]
+    variants = [
+        with_train(tiny_settings, lora_rank=1, draft_model=tied.model, kl_weight=0.5),
+        with_train(tied, lora_rank=0, reference_model=tiny_settings.model, kl_weight=0.5),
+    ]
     homes, batches = [tmp_path / "lora", tmp_path / "full"], [UNEVEN, ONE_BRANCH]
     assert len(TrainBatch.from_groups(ONE_BRANCH, RewardSettings()).forest.shape.starts) == 1, "a rank must stay empty"
     cases = []

@@ -34,18 +34,62 @@ log = logging.getLogger(__name__)
 LoadDecoder = Callable[[str, torch.dtype], PreTrainedModel]
 
 
-class TrainedModel:
+class PlacedModel:
+    """What a trained model and a frozen one share: where the weights are, and what the layers compute in."""
+
+    module: nn.Module
+    layers: Layers
+
+    def __init__(self, dtype: torch.dtype, ranks: Ranks) -> None:
+        self.dtype = dtype
+        self._ranks = ranks
+
+    def precision(self) -> AbstractContextManager[Any]:
+        """Wraps each forward. FSDP casts by itself."""
+        enabled = self.dtype != torch.float32 and self._ranks.size == 1
+        # A forward uses each weight once, and a cached copy that was made without gradients would cut them off.
+        return torch.autocast(self._ranks.device.type, torch.bfloat16, enabled=enabled, cache_enabled=False)
+
+    def _place(self) -> None:
+        """Layer by layer, so that no rank ever holds the whole model in FP32."""
+        ranks = self._ranks
+        mesh = init_device_mesh(ranks.device.type, (ranks.size,)) if ranks.size > 1 else None
+        policy = MixedPrecisionPolicy(param_dtype=self.dtype, reduce_dtype=torch.float32)
+        for module in (*self.layers.modules, self.module):
+            if isinstance(vars(module).get("dropout"), float):
+                vars(module)["dropout"] = 0.0  # a few families drop out in the layer itself
+            for weight in module.parameters():
+                if weight.requires_grad and weight.dtype != torch.float32:
+                    weight.data = weight.data.float()
+            if mesh is None:
+                module.to(ranks.device)
+            else:
+                # By default the root stays gathered after a forward, and would miss the next update.
+                fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
+
+
+class FrozenModel(PlacedModel):
+    def __init__(self, decoder: PreTrainedModel, dtype: torch.dtype, ranks: Ranks) -> None:
+        super().__init__(dtype, ranks)
+        self.module = decoder.requires_grad_(False)
+        self.module.eval()
+        self.layers = Layers(decoder)
+        self._place()
+        with self.precision():
+            self.scorer = Scorer(self.module)
+
+
+class TrainedModel(PlacedModel):
     def __init__(self, source: str, load: LoadDecoder, *, train: TrainSettings, ranks: Ranks) -> None:
         on_gpu = ranks.device.type == "cuda"
         half = train.dtype == "bfloat16" or (train.dtype == "auto" and on_gpu)
-        self.dtype = torch.bfloat16 if half else torch.float32
-        self._ranks = ranks
+        super().__init__(torch.bfloat16 if half else torch.float32, ranks)
         decoder = load(source, self.dtype)
         self.config = decoder.config.get_text_config()
         self.context_length: float = getattr(self.config, "max_position_embeddings", None) or math.inf
         self.trains_head = not train.lora_rank
         self.files: AdapterFiles | ModelFiles
-        self.module: nn.Module = decoder
+        self.module = decoder
         if train.lora_rank:
             self.module = adapted = _with_adapter(decoder, train)
             self.files = AdapterFiles(adapted.peft_config["default"])
@@ -65,12 +109,6 @@ class TrainedModel:
             name: weight for name, weight in self.module.named_parameters() if weight.requires_grad
         }
 
-    def precision(self) -> AbstractContextManager[Any]:
-        """Wraps each forward. FSDP casts by itself."""
-        enabled = self.dtype != torch.float32 and self._ranks.size == 1
-        # A forward uses each weight once, and a cached copy that was made without gradients would cut them off.
-        return torch.autocast(self._ranks.device.type, torch.bfloat16, enabled=enabled, cache_enabled=False)
-
     def _tune(self, *, compile: bool) -> None:
         """Check the model and each fast path, and measure what a token costs."""
         started = time.monotonic()
@@ -84,23 +122,6 @@ class TrainedModel:
         self.footprint = calibration.measure()
         if self.layers.is_compiled:
             log.info("compiled and checked the layers in %.0f s", time.monotonic() - started)
-
-    def _place(self) -> None:
-        """Layer by layer, so that no rank ever holds the whole model in FP32."""
-        ranks = self._ranks
-        mesh = init_device_mesh(ranks.device.type, (ranks.size,)) if ranks.size > 1 else None
-        policy = MixedPrecisionPolicy(param_dtype=self.dtype, reduce_dtype=torch.float32)
-        for module in (*self.layers.modules, self.module):
-            if isinstance(vars(module).get("dropout"), float):
-                vars(module)["dropout"] = 0.0  # a few families drop out in the layer itself
-            for weight in module.parameters():
-                if weight.requires_grad and weight.dtype != torch.float32:
-                    weight.data = weight.data.float()
-            if mesh is None:
-                module.to(ranks.device)
-            else:
-                # By default the root stays gathered after a forward, and would miss the next update.
-                fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
 
 
 @contextmanager

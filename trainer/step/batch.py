@@ -36,9 +36,11 @@ class TrainBatch:
     """The engine's logprobs. None for supervised training."""
     advantages: Mapping[str, float] = field(default_factory=dict)
     truncated_fraction: float = 0.0
+    reference: Logprobs | None = None
+    """The reference model's logprobs, once the ranks have computed them."""
 
     @classmethod
-    def from_groups(cls, groups: Sequence[Group], reward: RewardSettings) -> "TrainBatch":
+    def from_groups(cls, groups: Sequence[Group], reward: RewardSettings, *, distills: bool = False) -> "TrainBatch":
         groups = [_excluding_bad_calls(group) for group in groups]
         advantage_of = batch_advantages(groups, reward)
         calls: list[Call] = []
@@ -49,7 +51,7 @@ class TrainBatch:
             scales |= dict.fromkeys(lengths, 1 / max(sum(lengths.values()), 1) / len(groups))
             calls += group_calls
         trained = [call for call in calls if call.id in advantage_of and len(call.completion_ids)]
-        if not any(advantage_of[call.id] for call in trained):
+        if not any(distills or advantage_of[call.id] for call in trained):
             raise StepFailed("none of its sampled tokens has an advantage")
         return cls(
             _forest(calls),

@@ -66,5 +66,7 @@ class Gradients:
             saving.cancel()
 
     async def _gradient(self, groups: Sequence[Group]) -> tuple[TrainBatch, dict[str, float]]:
-        train_batch = await asyncio.to_thread(TrainBatch.from_groups, groups, self.settings.reward)
+        train_batch = await asyncio.to_thread(
+            TrainBatch.from_groups, groups, self.settings.reward, distills=self.settings.distills
+        )
         return train_batch, await self.all_ranks.compute(Learner.gradient, train_batch)

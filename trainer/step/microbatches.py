@@ -19,6 +19,7 @@ from forgeway.up.imports import FunctionFailed
 
 from ..checkpoint import folders
 from ..draft import Draft, score_with_top
+from ..model.reference import Reference
 from ..model.token_budget import Budget, Plan, is_out_of_memory
 from ..model.trained import TrainedModel
 from ..ranks import Ranks
@@ -30,8 +31,9 @@ log = logging.getLogger(__name__)
 
 
 class Microbatches:
-    def __init__(self, policy: TrainedModel, settings: Settings, ranks: Ranks) -> None:
+    def __init__(self, policy: TrainedModel, reference: Reference | None, settings: Settings, ranks: Ranks) -> None:
         self._policy = policy
+        self._reference = reference
         self._objective = Objective(settings.train)
         self._ranks = ranks
         # Written by a rank that ran out of memory, for the restart. Deleting it makes the trainer measure again.
@@ -80,6 +82,9 @@ class Microbatches:
             draft.optimizer.zero_grad()
         if draft and batch.forest.longest > draft.model.context_length:
             draft = None
+        if self._reference and batch.sampled is not None:
+            largest = max(policy.scorer.size(part.forest) for own in plan.parts for part in own)
+            batch = replace(batch, reference=self._reference.logprobs(batch.forest, largest))
 
         shares: list[dict[str, Tensor]] = []
         failure = None

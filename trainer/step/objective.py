@@ -16,7 +16,7 @@ from torch import Tensor
 from forgeway.settings import TrainSettings
 from forgeway.up.imports import FunctionFailed, describe_raised, load_function
 
-from ..loss import Tokens, cispo, outside_trust_region, ppo
+from ..loss import Tokens, cispo, outside_trust_region, ppo, reference_kl
 from ..model.token_budget import is_out_of_memory
 from ..tree import Forest, Scores
 from .batch import Logprobs, TrainBatch
@@ -52,6 +52,7 @@ class Objective:
                     sampled_logprobs=_joined(batch.sampled, part, device),
                     advantages=_repeated(batch.advantages, part, device),
                     entropies=scores.entropies,
+                    reference_logprobs=None if batch.reference is None else _joined(batch.reference, part, device),
                 )
                 losses, own_metrics = self._token_losses(tokens)
                 by_token |= own_metrics
@@ -75,6 +76,11 @@ class Objective:
         if self._train.trust_region is not None:
             metrics["trust_region_fraction"] = dropped = outside_trust_region(tokens, self._train.trust_region)
             losses = losses.masked_fill(dropped, 0)
+        if tokens.reference_logprobs is not None:
+            divergences = reference_kl(tokens, self._train.max_is_weight)
+            metrics["reference_kl"] = divergences.detach()
+            if self._train.kl_weight:
+                losses = losses + self._train.kl_weight * divergences
         return losses, metrics
 
     def _is_clipped(self, tokens: Tokens) -> Tensor:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ... import jsontext
-from ...settings import RewardSettings
+from ...settings import Settings
 from ..db import Part, Transaction, retried, transactional
 from ..episodes import EPISODE_ID
 from ..errors import NotFound
@@ -48,7 +48,7 @@ class Erasure(Part):
             raise NotFound(
                 f"there is no episode or call {any_id!r}; check the id, unless it was erased or pruned before"
             )
-        return await _erase(tx, ids, self._settings.reward)
+        return await _erase(tx, ids, self._settings)
 
     async def erase_subject(self, subject: str) -> Erased:
         """Erase every episode with a call that names the subject, in chunks that hold the window's lock briefly."""
@@ -71,10 +71,10 @@ class Erasure(Part):
             subject=jsontext.storable(subject),
             limit=_CHUNK_SIZE,
         )
-        return await _erase(tx, ids, self._settings.reward) if ids else None
+        return await _erase(tx, ids, self._settings) if ids else None
 
 
-async def _erase(tx: Transaction, ids: Sequence[str], reward: RewardSettings) -> Erased:
+async def _erase(tx: Transaction, ids: Sequence[str], settings: Settings) -> Erased:
     """The caller holds the window's lock, so no step commits meanwhile. A step on these episodes later fails to commit."""
     await tx.run(
         """SELECT FROM _groups WHERE id IN (SELECT group_id FROM _episodes WHERE id = ANY(:ids))
@@ -86,6 +86,6 @@ async def _erase(tx: Transaction, ids: Sequence[str], reward: RewardSettings) ->
     group_ids = sorted(set(erased) - {None})
     await tx.run(_SCRUB_GROUPS, ids=group_ids)
     for group_id in group_ids:
-        await close_if_done(tx, group_id, reward)
+        await close_if_done(tx, group_id, settings)
     await tx.run("UPDATE _experiment SET erasures = erasures + 1")
     return Erased(len(erased), version)

@@ -143,7 +143,8 @@ class Window(Part):
     async def _begin_attempt(self, tx: Transaction, groups: Sequence[Group], parent: Version) -> Batch | None:
         await lock_window_as_trainer(tx, self._context.trainer_epoch)
         # An erasure, or reward settings that differ from the gateway's, may have left a group with no learning signal.
-        reasons = {group.id: drop_reason(group, self._settings.reward) for group in groups}
+        reward, distills = self._settings.reward, self._settings.distills
+        reasons = {group.id: drop_reason(group, reward, distills=distills) for group in groups}
         for group_id, reason in reasons.items():
             if reason:
                 await drop_group(tx, group_id, reason)

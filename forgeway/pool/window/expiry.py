@@ -82,7 +82,7 @@ class Expiry(Part):
             id=group.id,
             why=why,
         )
-        await close_if_done(tx, group.id, self._settings.reward)
+        await close_if_done(tx, group.id, self._settings)
         log.warning("%d episodes of %s expired: %s", expired, group.id, why)
         return True
 

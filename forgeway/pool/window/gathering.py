@@ -61,4 +61,4 @@ async def _form_group(tx: Transaction, key: bytes, settings: Settings, *, at_lea
         id=group_id,
         members=[member.id for member in members],
     )
-    await close_if_done(tx, group_id, settings.reward)
+    await close_if_done(tx, group_id, settings)

@@ -6,7 +6,7 @@ from operator import attrgetter
 
 from ... import jsontext
 from ...advantages import drop_reason, speeds
-from ...settings import RewardSettings
+from ...settings import RewardSettings, Settings
 from ...types import Call, Episode, Group
 from ..db import Transaction
 from .lineage import in_lineage_order
@@ -64,7 +64,7 @@ async def load_group(tx: Transaction, group_id: str, *, tokens: bool = True) -> 
     return Group(id=group_id, position=row.position, task=row.task, domain=row.domain, episodes=[*episodes.values()])
 
 
-async def close_if_done(tx: Transaction, group_id: str, reward: RewardSettings) -> None:
+async def close_if_done(tx: Transaction, group_id: str, settings: Settings) -> None:
     """Finish or drop an open group that has no open episode left. The caller holds the group's row lock."""
     split = await tx.value(
         """SELECT split FROM _groups WHERE id = :id AND state = 'open'
@@ -76,8 +76,8 @@ async def close_if_done(tx: Transaction, group_id: str, reward: RewardSettings) 
     reason = None
     if split == "train":
         group = await load_group(tx, group_id, tokens=False)
-        reason = drop_reason(group, reward)
-        await store_speeds(tx, group, reward)
+        reason = drop_reason(group, settings.reward, distills=settings.distills)
+        await store_speeds(tx, group, settings.reward)
     await tx.run(
         "UPDATE _groups SET state = :state, drop_reason = :reason, finished_at = now() WHERE id = :id",
         id=group_id,

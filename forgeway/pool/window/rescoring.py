@@ -71,6 +71,7 @@ class _GroupRules(BaseModel):
 
     reward: RewardSettings
     window: WindowSettings
+    distills: bool = False
 
 
 class Rescoring(Part):
@@ -125,7 +126,7 @@ class Rescoring(Part):
         return await tx.records("SELECT * FROM rescores WHERE episode_id = :id ORDER BY id", id=episode_id)
 
     def _own_rules(self) -> _GroupRules:
-        return _GroupRules(reward=self._settings.reward, window=self._settings.window)
+        return _GroupRules(reward=self._settings.reward, window=self._settings.window, distills=self._settings.distills)
 
     async def _reconsider(self, tx: Transaction, group_id: str) -> None:
         """Judge a closed group that is not yet trained by its new rewards, which may give or take its signal."""
@@ -137,7 +138,7 @@ class Rescoring(Part):
         recorded = await tx.value("SELECT CAST(group_rules AS text) FROM _experiment")
         rules = _GroupRules.model_validate_json(recorded) if recorded else self._own_rules()
         await store_speeds(tx, group, rules.reward)
-        if reason := drop_reason(group, rules.reward):
+        if reason := drop_reason(group, rules.reward, distills=rules.distills):
             await drop_group(tx, group_id, reason)
         elif not is_queued:
             await self._requeue(tx, group_id, rules.window.max_lag)
