@@ -4,7 +4,7 @@ READY := .venv/.installed
 # The tests start hundreds of processes, and each would compile the source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: bench experiments docs sample chaos demo test check test-vllm test-scaffolds test-slow test-cuda test-ray
+.PHONY: bench experiments docs sample chaos demo test check test-vllm test-scaffolds test-slow test-cuda test-ray test-environments
 
 demo: $(READY)
 	$(BIN)/forgeway demo $(ARGS)
@@ -29,6 +29,10 @@ test-scaffolds: $(READY)
 test-ray: $(READY)
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode ray==2.61.0
 	HF_HUB_OFFLINE=1 $(BIN)/python -m tests.support.network -m ray $(ARGS)
+
+test-environments: $(READY)
+	scripts/install-environments.sh
+	$(BIN)/python -m tests.support.network -m environments tests/adapters/environments $(ARGS)
 
 sample: $(READY)
 	$(BIN)/python -m tests.formats.sample

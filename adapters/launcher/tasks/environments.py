@@ -16,14 +16,20 @@ from ..rollout import Rollout
 
 Split = Literal["train", "eval"]
 
-MODULES: dict[str, str] = {}
+MODULES = {
+    "harbor": "forgeway.adapters.environments.harbor",
+    "reasoning-gym": "forgeway.adapters.environments.reasoning_gym",
+    "textarena": "forgeway.adapters.environments.textarena",
+    "verifiers": "forgeway.adapters.environments.verifiers",
+}
 """By the prefix that names it, each module that has `load(name, options, split) -> Environment`."""
+_WHERE_TO_INSTALL = {"harbor": " and with Python 3.12 or later"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Environment:
     tasks: Iterable[Mapping[str, Any]]
-    """The same rows every time, so that a run resumes. The two splits share none."""
+    """The same rows every time, so that a run resumes. If the environment is split, the two parts share none."""
     rollout: Rollout
 
 
@@ -41,7 +47,8 @@ def load_environment(source: str, split: Split) -> tuple[str, Environment]:
         environment: Environment = importlib.import_module(MODULES[prefix]).load(name, options, split)
     except ModuleNotFoundError as error:
         raise ForgewayError(
-            f'{prefix}:{name} needs the module {error.name}; in Forgeway\'s folder, run: pip install ".[{prefix}]"'
+            f"{prefix}:{name} needs the module {error.name}; in Forgeway's folder{_WHERE_TO_INSTALL.get(prefix, '')}, "
+            f'run: pip install ".[{prefix}]"'
         ) from None
     return f"{prefix}:{name}", environment
 

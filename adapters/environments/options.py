@@ -1,0 +1,45 @@
+"""Reads the `OPTION=VALUE` pairs of a source. An adapter takes its own out, and hands the rest to its library."""
+
+import difflib
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from forgeway import ForgewayError
+
+
+def take_count(options: dict[str, Any], name: str, *, least: int = 1) -> int | None:
+    value = options.pop(name, None)
+    if value is not None and (type(value) is not int or value < least):
+        raise ForgewayError(f"the option {name} must be a whole number of at least {least}, not {value!r}")
+    return value
+
+
+def take_share(options: dict[str, Any], name: str) -> float | None:
+    value = options.pop(name, None)
+    if value is not None and not (isinstance(value, float) and 0 < value < 1):
+        raise ForgewayError(f"the option {name} must be a share between 0 and 1, such as 0.2, not {value!r}")
+    return value
+
+
+def nested(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Turns `{"agent.name": "x"}` into `{"agent": {"name": "x"}}`. Tables are merged, and a later value wins."""
+    tree: dict[str, Any] = {}
+    for key, value in options.items():
+        for part in reversed(key.split(".")):
+            value = {part: value}
+        tree = merged(tree, value)
+    return tree
+
+
+def merged(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    result = dict(base)
+    for key, value in overrides.items():
+        both_are_tables = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
+        result[key] = merged(base[key], value) if both_are_tables else value
+    return result
+
+
+def check_name(name: str, known: Collection[str], kind: str) -> None:
+    if name not in known:
+        closest = difflib.get_close_matches(name, known, n=3, cutoff=0)
+        raise ForgewayError(f"there is no {kind} {name!r}; the closest are {', '.join(closest)}")
