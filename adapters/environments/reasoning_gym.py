@@ -7,6 +7,7 @@ import asyncio
 import dataclasses
 import functools
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from reasoning_gym.factory import DATASETS, create_dataset
@@ -61,7 +62,15 @@ async def _rollout(
     dataset: Any, system_prompt: str, max_tokens: int | None, task: dict[str, Any], episode: Episode
 ) -> Any:
     reply = await ask(episode, episode.model, system_prompt, task["question"], max_tokens)
-    # A small model starts without the tags, and would earn nothing to learn from.
-    answer = extract_answer(reply) or reply
     # Some scorers take seconds on an odd answer, which must not hold up the other episodes.
-    return await asyncio.wrap_future(in_own_thread(lambda: dataset.score_answer(answer, task)))
+    return await asyncio.wrap_future(in_own_thread(lambda: _score(dataset, reply, task)))
+
+
+def _score(dataset: Any, reply: str, task: dict[str, Any]) -> Any:
+    answer = extract_answer(reply)
+    if answer is None:
+        # A small model starts without the tags, and would earn nothing to learn from, so its whole reply is tried.
+        # The library never gives its scorers prose, so one that cannot read it is not at fault.
+        with suppress(ValueError):
+            return dataset.score_answer(reply, task)
+    return dataset.score_answer(answer, task)

@@ -55,6 +55,14 @@ def test_a_reasoning_gym_task_is_trained_on(stack):
     assert_trained(stack, played)
 
 
+def test_a_reasoning_gym_scorer_that_raises_on_an_answer_is_an_error_but_prose_without_one_scores_0(stack):
+    stack.engine.say("I do not know.", "<answer>many</answer>")
+    done = run_command("run", "reasoning-gym:prime_factorization,size=1", "--group-size", "2", settings=stack.settings)
+    prose, unreadable = episodes(stack, done, "reasoning-gym:prime_factorization")
+    assert (prose["reward"], unreadable["reward"]) == (0, None)
+    assert "ValueError" in unreadable["error"]
+
+
 def test_a_textarena_game_of_several_turns_is_trained_on(stack):
     openings = iter(["[1]", "I pass."])
 
