@@ -19,13 +19,15 @@ from forgeway.adapters.launcher.tasks.environments import MODULES, load_environm
 SAMPLES = Path(__file__).with_name("samples")
 INSTALLS = Path(__file__).parents[3] / ".venv-environments"
 LOAD_EACH = """
-import json, sys
+import json, pickle, sys
 from forgeway import ForgewayError
 from forgeway.adapters.launcher.tasks.environments import load_environment
 
 def tasks_or_refusal(source, split):
     try:
-        return [task["prompt"] for task in load_environment(source, split)[1].tasks]
+        _, environment = load_environment(source, split)
+        pickle.loads(pickle.dumps(environment.rollout))  # as it would travel to another node
+        return [task["prompt"] for task in environment.tasks]
     except ForgewayError as error:
         return str(error)
 

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+import forgeway
+from forgeway.settings import as_environment
 from tests.support.launching import asked
 from tests.support.stack import ADMIN_KEY, environment_of, run_command
 
@@ -94,11 +96,12 @@ def test_a_textarena_opponent_plays_the_other_seat_and_is_not_trained_on(stack):
     assert episode["reward"] == [1, -1][seat]
 
 
-def test_a_game_whose_calls_run_out_is_lost_and_not_an_error(stack):
+def test_python_takes_a_source_too_and_a_game_whose_calls_run_out_is_lost(stack, monkeypatch):
+    for name, value in as_environment(stack.settings).items():
+        monkeypatch.setenv(name, value)
     stack.engine.say("[20]")
-    source = "textarena:GuessTheNumber-v0-hardcore,games=1,min_number=21"
-    done = run_command("run", source, "--group-size", "1", "--max-calls", "1", settings=stack.settings)
-    (episode,) = episodes(stack, done, "textarena:GuessTheNumber-v0-hardcore")
+    forgeway.train("textarena:GuessTheNumber-v0-hardcore,games=1,min_number=21", group_size=1, max_calls=1)
+    (episode,) = stack.sql("SELECT * FROM episodes WHERE domain = 'textarena:GuessTheNumber-v0-hardcore'")
     assert (episode["reward"], episode["error"], episode["num_calls"]) == (0, None, 1)
 
 
@@ -130,6 +133,15 @@ def test_a_verifiers_taskset_is_trained_on_and_a_broken_reward_is_an_error(stack
     assert played[0]["metadata"]["correct"] == 1
     assert "invalid literal for int()" in played[2]["error"]
     assert_trained(stack, played)
+
+
+def test_a_verifiers_simulated_user_with_a_model_of_its_own_is_not_trained_on(stack):
+    stack.engine.say("Double 1, please.", "2", "###DONE###")
+    source = "verifiers:doubles,size=1,id=user-sim,assistant.harness.id=null,user.model=policy@0"
+    done = run_in("verifiers", "run", source, "--group-size", "1", environment=environment_of(stack.settings))
+    (episode,) = episodes(stack, done, "verifiers:doubles")
+    assert episode["reward"] == 1, episode["error"]
+    assert [call["excluded"] is None for call in stack.calls(episode["id"])] == [False, True, False]
 
 
 def test_eval_plays_held_out_tasks_of_several_environments(stack, tmp_path):
