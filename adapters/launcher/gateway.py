@@ -23,7 +23,7 @@ from ..verdict import Verdict
 
 Status = Mapping[str, Any]
 
-EPISODE_REQUESTS = 8
+EPISODE_REQUESTS = 4
 """How many requests about episodes are sent at once. httpx's work for a request grows with its pool's connections."""
 
 

@@ -10,7 +10,7 @@ Invariants:
 
 import asyncio
 
-JOIN_SECONDS = 0.08
+JOIN_SECONDS = 0.1
 UNJOINED_TOKENS = 8
 """A reply's first tokens are never held back. It takes more than one, since markers such as `<think>` show no text."""
 
