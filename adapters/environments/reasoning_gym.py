@@ -23,9 +23,20 @@ from .options import check_name, take_count
 from .private_random import PrivateRandom
 from .splits import GENERATED_HELD_OUT, GENERATED_TASKS, MAX_MISSES_IN_A_ROW, is_in_split
 
+_SCORERS_THAT_RUN_THE_ANSWER = {
+    "binary_matrix", "countdown", "intermediate_integration", "n_queens", "polynomial_multiplication", "puzzle24",
+    "simple_integration", "spiral_matrix", "string_insertion",
+}  # fmt: skip
+"""They pass it to `eval`, directly or through SymPy, in the process that holds the admin key."""
+
 
 def load(name: str, options: dict[str, Any], split: Split) -> Environment:
     check_name(name, DATASETS, "reasoning-gym dataset")
+    if options.pop("run_answers", False) is not True and name in _SCORERS_THAT_RUN_THE_ANSWER:
+        raise ForgewayError(
+            f"the scorer of {name} runs the model's answer as Python, with no sandbox; "
+            f"run the whole command in a container, and name the tasks reasoning-gym:{name},run_answers=true"
+        )
     size = take_count(options, "size") or GENERATED_TASKS[split]
     seed = take_count(options, "seed", least=0) or 0
     max_tokens = take_count(options, "max_tokens")

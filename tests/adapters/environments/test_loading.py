@@ -110,6 +110,7 @@ class TestWithTheLibraries:
             ("reasoning-gym:chain_sum,max_digit=1", "closest are max_digits"),
             ("reasoning-gym:chain_sum,min_terms=0", "min_terms must be positive"),
             ("reasoning-gym:chain_sum,size=many", "size must be a whole number"),
+            ("reasoning-gym:countdown", "runs the model's answer as Python.*run_answers=true"),
             ("textarena:GuessTheNumber", "closest are GuessTheNumber-v0"),
             ("textarena:GuessTheNumber-v0,colour=red", "colour"),
             ("textarena:GuessTheNumber-v0-raw", "without -raw"),
