@@ -82,7 +82,7 @@ async def _call(rollout: Rollout, task: dict[str, Any], episode: Episode) -> Ver
             return returned
         # A lambda around an async function is plain, but returns a coroutine.
         return verdict_of(await returned if inspect.isawaitable(returned) else returned)
-    except BaseException as error:  # `sys.exit` would end the loop that every rollout shares
+    except BaseException as error:  # `sys.exit` too
         return _failure(error)
 
 

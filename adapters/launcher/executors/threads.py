@@ -11,6 +11,7 @@ import functools
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -22,7 +23,14 @@ CLEANUP_SECONDS = 30
 @functools.cache
 def _rollout_loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="forgeway-rollouts", daemon=True).start()
+
+    def run() -> None:
+        while True:
+            # When any task raises one of these, asyncio leaves the loop too. Whatever awaits that task still gets it.
+            with suppress(SystemExit, KeyboardInterrupt):
+                loop.run_forever()
+
+    threading.Thread(target=run, name="forgeway-rollouts", daemon=True).start()
     return loop
 
 

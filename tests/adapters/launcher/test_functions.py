@@ -121,6 +121,19 @@ def test_whatever_goes_wrong_in_a_function_fails_its_episode_alone_and_is_shown(
     assert '{}["answer"]' in capsys.readouterr().out
 
 
+def test_an_exit_in_a_task_that_the_function_started_fails_its_episode_alone(gateway):
+    async def agent(task, episode):
+        return len(ask(task, episode)) if task["id"] == "works" else sys.exit(3)
+
+    async def rollout(task, episode):
+        return await asyncio.create_task(agent(task, episode))
+
+    tasks = new_tasks(["exits", "works"])
+    forgeway.evaluate(tasks, rollout, versions=0, samples=1, concurrency=1, timeout=10)
+    exits, works = stored(gateway, tasks)
+    assert ("raised SystemExit: 3" in exits["error"], works["reward"]) == (True, 2)
+
+
 @pytest.mark.parametrize(
     ("returned", "problem"),
     [
