@@ -60,7 +60,8 @@ class Settings(Section):
             exclude={"gateway": {"host", "port", "workers", "public_url"}},
         )
         values = dotted(tables)
-        return {"values": values, "file": {key: digest for key, digest in self._file.digests.items() if key in values}}
+        digests = {key: digest for key, digest in self._file.digests.items() if key in values}
+        return {"values": values, "file": digests, "key_variables": self.upstream_key_variables}
 
     @field_validator("experiment")
     @classmethod

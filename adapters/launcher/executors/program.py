@@ -62,8 +62,10 @@ class ProgramExecutor(Executor):
     @asynccontextmanager
     async def started(self, context: Context) -> AsyncIterator[None]:
         database = context.settings.database_url
+        # A gateway that was already running may have upstreams that this command's settings do not name.
+        key_variables = {*context.settings.upstream_key_variables, *(await context.client.settings())["key_variables"]}
         self.inherited = environment.inherited(
-            context.admin_key, database.get_secret_value() if database else "", context.settings.upstream_key_variables
+            context.admin_key, database.get_secret_value() if database else "", key_variables
         )
         if sandbox := self.program.sandbox:
             self.program = replace(self.program, sandbox=sandbox.hiding_secrets(context.settings))

@@ -344,7 +344,7 @@ def test_run_scores_by_an_upstream_judge_and_gives_neither_the_agent_nor_the_hoo
     tasks = write_tasks(tmp_path, [{"prompt": "Say something.", "rubric": "It is polite."}])
     judge = f"{sys.executable} -m forgeway verify judge --url {gateway.url}/v1 --model chat"
     done = launch(
-        gateway.settings,
+        gateway.settings.model_copy(update={"upstreams": {}}),  # only the gateway knows of them
         *(tasks, "--group-size", 1, "--verify", f"env > {tmp_path}/hook; {judge}"),
         agent=[*AGENT, f"env > {tmp_path}/agent"],
         PROVIDERS_KEY=KEY,
