@@ -24,7 +24,7 @@ from forgeway.settings import Settings
 from ..program.argv import search_path
 
 _PROGRAM_FOLDERS = ("bin", "sbin", "shims")
-_PROJECT_SECRETS = (".env", "forgeway.toml", ".forgeway", ".git")
+_PROJECT_SECRETS = ("forgeway.toml", ".forgeway", ".git")
 """Git's history may hold the task files."""
 
 
@@ -62,7 +62,10 @@ def secrets_of(settings: Settings, project: Path) -> Iterator[Path]:
     yield settings.home
     if settings.file.path:
         yield Path(settings.file.path)
-    yield from (folder / name for folder in (project, *project.parents) for name in _PROJECT_SECRETS)
+    for folder in (project, *project.parents):
+        yield from (folder / name for name in _PROJECT_SECRETS)
+        # Only files, because a virtual environment is often named .env.
+        yield from filter(os.path.isfile, folder.glob(".env*"))
     database = settings.database_url.get_secret_value() if settings.database_url else ""
     # The folder of a server's socket is given as its host, in any of three places.
     in_url = re.findall(r"[?&]host=([^&]+)", database) + re.findall(r"[@/](%2[Ff][^:/?]*)", database)

@@ -6,6 +6,7 @@ import shlex
 import shutil
 import socket
 import sys
+import venv
 from pathlib import Path
 
 import psutil
@@ -15,7 +16,7 @@ from forgeway import ForgewayError
 from forgeway.adapters.launcher.sandbox import view
 from forgeway.adapters.launcher.sandbox.choice import Sandbox
 from forgeway.adapters.launcher.sandbox.verifier import place_verifier
-from tests.support import stand_in_docker
+from tests.support import quick_agent, stand_in_docker
 from tests.support.launching import AGENT, episodes_of, launch, start_run, write_tasks
 from tests.support.stack import ADMIN_KEY, eventually, make_settings
 
@@ -42,7 +43,7 @@ def found():
     things = {
         "admin key": holds(os.environ["THE_HOME"] + "/admin_key", "key"),
         "settings": holds(project + "/forgeway.toml", "#"),
-        ".env": holds(project + "/.env", "KEY"),
+        ".env": holds(project + "/.env*", "KEY"),
         "task file": holds(project + "/*.jsonl", "answer"),
         "row": holds(temporary + "/forgeway-*/task.json", "answer"),
         "sibling": holds(temporary + "/forgeway-episode-sibling/work/notes", "mine"),
@@ -68,7 +69,8 @@ def project(gateway, tmp_path, tmp_path_factory):
     home.mkdir()
     (home / "admin_key").write_text(ADMIN_KEY)
     (tmp_path / "forgeway.toml").write_text("# settings")
-    (tmp_path / ".env").write_text("KEY=1")
+    for name in (".env", ".env.local"):
+        (tmp_path / name).write_text("KEY=1")
     (tmp_path / "curious.py").write_text(CURIOUS)
     variables = {"PROJECT": tmp_path, "TMPDIR": temporary, "THE_HOME": home, "THE_PROCESS": os.getpid()}
     variables["THE_SOCKET"] = temporary / "socket"
@@ -96,6 +98,16 @@ def test_an_agent_finds_the_key_the_answer_and_its_sibling_only_without_a_sandbo
     done, (episode,) = project(*sandbox, "--verify", verify, then=then)
     assert episode["metadata"]["found"] == expected, done.stdout + done.stderr
     assert ("not isolated" in done.stdout) == (not sandbox)
+
+
+@needs_bwrap
+def test_an_agent_has_the_packages_of_a_virtual_environment_named_env_in_the_project(gateway, tmp_path):
+    venv.create(tmp_path / ".env", symlinks=True)
+    (packages,) = tmp_path.glob(".env/lib/python*/site-packages")
+    shutil.copy(quick_agent.__file__, packages / "installed_agent.py")
+    tasks, agent = write_tasks(tmp_path, ["a"]), [".env/bin/python", "-m", "installed_agent", "{prompt}"]
+    launch(gateway.settings, tasks, *BWRAP, "--dry-run", "--verify", "true", agent=agent, cwd=tmp_path)
+    assert [(episode["error"], episode["num_calls"]) for episode in episodes_of(gateway, tasks)] == [(None, 1)]
 
 
 WRITES_SOLUTION = 'cp "$PROJECT/curious.py" solution.py'
