@@ -274,7 +274,9 @@ class _TrainingRun:
         if self._display.errors and not self._display.scored:
             raise ForgewayError("every episode ended in an error; `forgeway run --dry-run` shows one in full")
         reasons = {one["reason"] for one in excluded["reasons"]}
-        if reasons and reasons <= _NEVER_TRAINED and excluded["excluded"] == excluded["calls"]:
+        if reasons == {"upstream"} and excluded["excluded"] == excluded["calls"]:
+            say("upstreams answered every call, so the episodes were only captured; `forgeway sft` learns from them")
+        elif reasons and reasons <= _NEVER_TRAINED and excluded["excluded"] == excluded["calls"]:
             raise ForgewayError(f"no call can be trained on: {excluded['reasons'][0]['advice']}")
 
 

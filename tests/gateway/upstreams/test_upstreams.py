@@ -1,5 +1,6 @@
 """Calls that name an upstream, through the official SDKs, a real gateway and a mock provider."""
 
+import itertools
 import json
 import re
 import socket
@@ -12,9 +13,11 @@ import anthropic
 import openai
 import pytest
 
+import forgeway
 from forgeway.errors import ForgewayError
 from forgeway.gateway.call.response import HEARTBEAT_SECONDS
 from forgeway.gateway.upstreams import read_keys
+from forgeway.settings import as_environment
 from tests.support.launching import AGENT, episodes_of, launch, write_tasks
 from tests.support.mock_provider import SIGNATURE, USAGE, Answers, MockProvider, Says
 from tests.support.official_sdks import Sdks, body_of
@@ -355,6 +358,22 @@ def test_run_scores_by_an_upstream_judge_and_gives_neither_the_agent_nor_the_hoo
     assert [episode["reward"] for episode in episodes_of(gateway, tasks)] == [0.7]
     for seen in ((tmp_path / "agent").read_text(), (tmp_path / "hook").read_text()):
         assert "HARMLESS=kept" in seen and KEY not in seen
+
+
+def test_a_run_that_only_captures_succeeds_and_captures_nothing_twice(gateway, provider, monkeypatch, capsys):
+    for name, value in as_environment(gateway.settings).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr("forgeway.adapters.launcher.training.TRAINER_GRACE_SECONDS", 0)
+    rewards = itertools.count()
+
+    def rollout(task, episode):
+        gateway.openai(episode).chat.completions.create(model="chat", messages=HELLO)
+        return next(rewards)
+
+    for _ in range(2):
+        result = forgeway.train([{"domain": "captured-by-run"}], rollout, group_size=2)
+        assert (result.groups, result.errors, result.reward, len(provider.received)) == (1, 0, 0.5, 2)
+        assert "only captured; `forgeway sft`" in capsys.readouterr().out
 
 
 def test_an_export_has_a_captured_agent_but_no_simulated_user(gateway, provider, tmp_path):
