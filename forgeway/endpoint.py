@@ -8,15 +8,14 @@ Invariant: whatever the server or the network does, a call returns a well-formed
 import asyncio
 import json
 import re
-import threading
 import time
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
 import httpx
 
 from .errors import ForgewayError
+from .up.threads import in_own_thread
 
 Message = dict[str, Any]
 
@@ -88,17 +87,7 @@ class Chat:
 
     async def ask_async(self, messages: list[Message], **fields: Any) -> Reply:
         """`ask` on a daemon thread. With `asyncio.to_thread`, Ctrl-C would have to wait for the model's reply."""
-        reply: Future[Reply] = Future()
-        reply.set_running_or_notify_cancel()
-
-        def ask() -> None:
-            try:
-                reply.set_result(self.ask(messages, **fields))
-            except Exception as error:
-                reply.set_exception(error)
-
-        threading.Thread(target=ask, daemon=True).start()
-        return await asyncio.wrap_future(reply)
+        return await asyncio.wrap_future(in_own_thread(lambda: self.ask(messages, **fields)))
 
     def models(self) -> list[str]:
         """The names of the server's models. Empty if its answer is not such a list."""

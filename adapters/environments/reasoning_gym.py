@@ -14,8 +14,8 @@ from reasoning_gym.factory import DATASETS, create_dataset
 from reasoning_gym.utils import SYSTEM_PROMPTS, extract_answer
 
 from forgeway import ForgewayError
+from forgeway.up.threads import in_own_thread
 
-from ..launcher.executors.threads import in_own_thread
 from ..launcher.rollout import Episode
 from ..launcher.tasks.environments import Environment, Split
 from .chat import ask

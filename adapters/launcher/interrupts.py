@@ -14,7 +14,7 @@ from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from .executors.threads import in_own_thread
+from forgeway.up.threads import in_own_thread
 
 T = TypeVar("T")
 

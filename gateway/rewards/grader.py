@@ -1,20 +1,16 @@
 """Running the configured checks on a call. A check that fails gives no reward and is reported; the call is still served."""
 
 import asyncio
-import importlib
 import inspect
 import logging
 import math
-import sys
 from collections import Counter
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 from forgeway import jsontext
-from forgeway.errors import ForgewayError
 from forgeway.settings import RewardSettings
+from forgeway.up.imports import load_function
 
 from .checks import BUILT_IN, REPEATED_TOKENS, Sampled, is_repeating
 
@@ -31,7 +27,7 @@ _CHECK_EVERY_TOKENS = REPEATED_TOKENS // 16
 class Grader:
     def __init__(self, settings: RewardSettings) -> None:
         self._names = settings.all_checks
-        self._custom = {name: _load(name) for name in self._names if name not in BUILT_IN}
+        self._custom = {name: load_function(name) for name in self._names if name not in BUILT_IN}
         # Threads of their own, so that checks which hang cannot take those that tokenizing needs.
         self._threads = ThreadPoolExecutor(8, "check")
         self._failures: Counter[str] = Counter()
@@ -88,19 +84,3 @@ class Grader:
         self._failures[name] += 1
         # Report only the type. The message may quote an agent's text, which erasing the episode would not remove.
         self._last_errors[name] = f"{type(error).__name__}; the gateway's log has the first traceback"
-
-
-def _load(name: str) -> Callable[[dict[str, Any]], Any]:
-    module, _, attribute = name.partition(":")
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
-    try:
-        function: Callable[[dict[str, Any]], Any] = getattr(importlib.import_module(module), attribute)
-        if not callable(function):
-            raise TypeError(f"{attribute} is not a function")
-    except Exception as error:
-        raise ForgewayError(
-            f"cannot load the check {name} ({type(error).__name__}: {error}); put its module in the gateway's "
-            "folder or on PYTHONPATH, or correct reward.checks"
-        ) from None
-    return function

@@ -16,12 +16,13 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from forgeway import ForgewayError
+from forgeway.up.threads import in_own_thread
 
 from ...verdict import Verdict
 from ..rollout import Episode, Rollout, verdict_of
 from ..tasks.files import Task
 from . import Executor, Outcome
-from .threads import in_own_thread, on_rollout_loop
+from .threads import on_rollout_loop
 
 STORED_TRACEBACK_CHARACTERS = 4000
 

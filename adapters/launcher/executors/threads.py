@@ -1,15 +1,14 @@
-"""Where the user's functions run: never on the driver's event loop, so one that blocks cannot stall the run.
+"""Where the user's async functions run: never on the driver's event loop, so one that blocks cannot stall the run.
 
 Invariants:
 - Every async function of this process runs on the same loop. A client that is made once then works in a later call too.
-- These threads are daemons, so a function that hangs cannot keep the process alive.
+- Its thread is a daemon, so a function that hangs cannot keep the process alive.
 """
 
 import asyncio
-import contextvars
 import functools
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -52,18 +51,3 @@ async def on_rollout_loop(coroutine: Coroutine[Any, Any, T]) -> T:
         loop.call_soon_threadsafe(lambda: started.result().cancel())
         await asyncio.wait([ending], timeout=CLEANUP_SECONDS)
         raise
-
-
-def in_own_thread(function: Callable[[], T]) -> Future[T]:
-    """Unlike a pool's, this thread starts at once however many are running, and is not waited for at exit."""
-    result: Future[T] = Future()
-    result.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            result.set_result(function())
-        except BaseException as error:
-            result.set_exception(error)
-
-    threading.Thread(target=contextvars.copy_context().run, args=[run], daemon=True).start()
-    return result
