@@ -115,6 +115,8 @@ def evaluate(
 
 def _read(tasks: Tasks, fields: Mapping[str, str] | None, split: Split, *, name: str) -> list[TaskFile]:
     advice = 'pass a list of dicts, such as [{"prompt": "Say hello."}], or the name of a file'
+    if type(tasks).__name__ == "DataFrame":  # iterating over one gives its columns
+        raise ForgewayError(f"`{name}` is a DataFrame; pass its rows as dicts, as with pandas' to_dict('records')")
     sources = [tasks] if isinstance(tasks, str | os.PathLike) else tasks
     try:
         # Not `isinstance`: a data set may be iterable through `__getitem__` alone.

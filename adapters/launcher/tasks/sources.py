@@ -13,7 +13,7 @@ from typing import Any
 
 from forgeway import ForgewayError
 
-from .environments import Split, is_environment, load_environment
+from .environments import MODULES, Split, is_environment, load_environment
 from .files import MAX_NAME_LENGTH, PROGRAM_ROWS, RowFormat, Task, TaskFile, all_tasks, parse_rows, read_task_file
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
@@ -42,12 +42,23 @@ def read_sources(
 def _read_named(argument: str, row_format: RowFormat, split: Split) -> TaskFile:
     source, weight = _split_weight(argument)
     if not is_environment(source):
+        _check_exists(source)
         return read_task_file(Path(source), weight, row_format)
     name, environment = load_environment(source, split)
     tasks = _parse_dicts(_bounded(environment.tasks, name), name, name[:MAX_NAME_LENGTH], row_format)
     if not tasks:
         raise ForgewayError(f"{source} has no task in its {split} split")
     return TaskFile(path=name, weight=weight, tasks=[replace(task, rollout=environment.rollout) for task in tasks])
+
+
+def _check_exists(source: str) -> None:
+    """The text may be a prompt or a misspelt environment. `Path.exists` raises if it is too long for a file's name."""
+    if not os.path.exists(source):  # noqa: PTH110
+        prefixes = ", ".join(f"{prefix}:…" for prefix in MODULES)
+        raise ForgewayError(
+            f"cannot read {source[:200]}: no such file was found; name a task file or an environment ({prefixes}), "
+            'or in Python pass dicts such as {"prompt": "Say hello."}'
+        )
 
 
 def _bounded(items: Iterable[Source], name: str) -> list[Source]:
@@ -70,7 +81,8 @@ def _split_weight(argument: str) -> tuple[str, float | None]:
         weight = math.nan
     # An environment's own name may hold a colon, so only a number after it is a weight.
     names_environment = is_environment(name) and not math.isnan(weight)
-    if not colon or not (names_environment or (Path(name).is_file() and not Path(argument).exists())):
+    names_file = os.path.isfile(name) and not os.path.exists(argument)  # noqa: PTH110, PTH113
+    if not colon or not (names_environment or names_file):
         return argument, None
     if not 0 < weight < math.inf:
         raise ForgewayError(f"the weight in {argument} must be a number above 0, as in {name}:2 or {name}:0.5")
