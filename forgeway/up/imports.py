@@ -1,7 +1,8 @@
 """Importing large libraries quickly, and the user's own functions by name. Private."""
 
 import gc
-import pkgutil
+import importlib
+import operator
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -46,8 +47,10 @@ def load_function(name: str) -> Callable[..., Any]:
     """`name` is `MODULE:FUNCTION`. The module may be installed, or lie in the current folder."""
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
+    module, _, attribute = name.partition(":")
     try:
-        function: Callable[..., Any] = pkgutil.resolve_name(name)
+        # Not `pkgutil.resolve_name`, which refuses a file such as my-checks.py.
+        function: Callable[..., Any] = operator.attrgetter(attribute)(importlib.import_module(module))
         if not callable(function):
             raise TypeError("it is not a function")
     except Exception as error:

@@ -21,6 +21,7 @@ from forgeway.adapters.launcher.rollout import verdict_of
 from forgeway.adapters.launcher.tasks import environments, sources
 from forgeway.adapters.launcher.tasks.files import RowFormat
 from forgeway.settings import as_environment
+from forgeway.up.imports import load_function
 from tests.support.launching import asked, episodes_of, launch, write_tasks
 from tests.support.stack import environment_of, eventually, run_command
 
@@ -304,6 +305,13 @@ def test_rollout_is_refused_with_flags_that_it_would_ignore(gateway, tmp_path, a
     done = run_command("run", write_tasks(tmp_path, "a"), *arguments, settings=gateway.settings)
     assert done.returncode == 1
     assert problem in done.stderr
+
+
+def test_a_function_is_found_in_a_file_with_a_hyphen_in_its_name(tmp_path, monkeypatch):
+    (tmp_path / "my-agent.py").write_text("def rollout(): return 7")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    assert load_function("my-agent:rollout")() == 7
 
 
 def test_importing_forgeway_loads_no_library():
