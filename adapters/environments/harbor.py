@@ -20,10 +20,11 @@ from harbor.models.trial.config import TrialConfig
 from harbor.trial.trial import Trial
 
 from forgeway import ForgewayError
+from forgeway.settings.tables import merged, nested
 
 from ..launcher.rollout import Episode
 from ..launcher.tasks.environments import Environment, Split
-from .options import merged, nested, take_share
+from .options import take_share
 from .splits import is_in_split
 
 _TERMINUS = "terminus-2"

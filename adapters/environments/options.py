@@ -1,7 +1,7 @@
 """Reads the `OPTION=VALUE` pairs of a source. An adapter takes its own out, and hands the rest to its library."""
 
 import difflib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
 from forgeway import ForgewayError
@@ -19,24 +19,6 @@ def take_share(options: dict[str, Any], name: str) -> float | None:
     if value is not None and not (isinstance(value, float) and 0 < value < 1):
         raise ForgewayError(f"the option {name} must be a share between 0 and 1, such as 0.2, not {value!r}")
     return value
-
-
-def nested(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Turns `{"agent.name": "x"}` into `{"agent": {"name": "x"}}`. Tables are merged, and a later value wins."""
-    tree: dict[str, Any] = {}
-    for key, value in options.items():
-        for part in reversed(key.split(".")):
-            value = {part: value}
-        tree = merged(tree, value)
-    return tree
-
-
-def merged(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    result = dict(base)
-    for key, value in overrides.items():
-        both_are_tables = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
-        result[key] = merged(base[key], value) if both_are_tables else value
-    return result
 
 
 def check_name(name: str, known: Collection[str], kind: str) -> None:

@@ -26,10 +26,11 @@ from verifiers.v1.runtimes import runtime_is_local
 from verifiers.v1.utils.loaders import harness_class, load_environment, resolve_env_config
 
 from forgeway import ForgewayError
+from forgeway.settings.tables import merged, nested
 
 from ..launcher.rollout import Episode
 from ..launcher.tasks.environments import Environment, Split
-from .options import merged, nested, take_count, take_share
+from .options import take_count, take_share
 from .splits import GENERATED_HELD_OUT, GENERATED_TASKS, MAX_MISSES_IN_A_ROW, is_in_split
 
 # A judge that a task builds in its own code would otherwise call Prime's inference service.

@@ -24,6 +24,7 @@ from ..errors import ForgewayError
 from ..spelling import nearest
 from .root import Settings
 from .running import SettingsFile, digests
+from .tables import merged, nested
 
 log = logging.getLogger(__name__)
 
@@ -51,9 +52,9 @@ def load_settings(
     """
     assigned = assigned or {}
     in_file, file = _read_file(config)
-    layers = [_nest(defaults or {}), in_file, _read_environment(), _nest(flags or {}), _nest(assigned)]
+    layers = [nested(defaults or {}), in_file, _read_environment(), nested(flags or {}), nested(assigned)]
     try:
-        return Settings.model_validate(functools.reduce(_merge, layers)).read_from(file)
+        return Settings.model_validate(functools.reduce(merged, layers)).read_from(file)
     except ValidationError as error:
         raise ForgewayError("\n".join(_explain(detail, assigned) for detail in error.errors())) from None
 
@@ -133,25 +134,6 @@ def _read_environment() -> dict[str, Any]:
             f"a FORGEWAY_ variable cannot be read ({error}); write lists and tables as JSON, "
             "such as FORGEWAY_ENGINE__URLS='[\"http://127.0.0.1:8000\"]'"
         ) from None
-
-
-def _nest(dotted: Mapping[str, Any]) -> dict[str, Any]:
-    """Turns dotted keys into nested tables, and drops the values that are None."""
-    nested: dict[str, Any] = {}
-    for key, value in dotted.items():
-        if value is not None:
-            for part in reversed(key.split(".")):
-                value = {part: value}
-            nested = _merge(nested, value)
-    return nested
-
-
-def _merge(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
-    merged = dict(under)
-    for key, value in over.items():
-        both_tables = isinstance(value, dict) and isinstance(merged.get(key), dict)
-        merged[key] = _merge(merged[key], value) if both_tables else value
-    return merged
 
 
 def _variable_name(path: Sequence[str | int]) -> str:
