@@ -1,4 +1,7 @@
-"""A clock for Postgres alone that can be made to jump, through libfaketime."""
+"""A clock for Postgres alone that can be made to jump, through libfaketime.
+
+Postgres' own timeouts do not fire while this clock is ahead, as if it had stepped back under each of them.
+"""
 
 import tempfile
 from contextlib import contextmanager

@@ -63,16 +63,18 @@ async def end_stalled_sessions(connection: Connection, seconds: float) -> None:
     """End our sessions that hold locks in this experiment, and have waited this long for their own process.
 
     Postgres' idle timeout misses a process that froze between preparing a statement and running it: it counts as active.
+    A clock that steps back delays that timeout too, so an idle holder of the window's lock is ended as well.
     """
     await connection.execute(
-        """SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+        """SELECT pg_terminate_backend(pid) FROM pg_stat_activity session
            WHERE usename = session_user AND application_name = current_setting('application_name')
-             AND datname = current_database() AND state = 'active' AND wait_event IN ('ClientRead', 'ClientWrite')
+             AND datname = current_database() AND wait_event IN ('ClientRead', 'ClientWrite')
              AND state_change < now() - make_interval(secs => $1)
-             AND pid IN (
-                 SELECT pid FROM pg_locks JOIN pg_class ON pg_class.oid = relation
+             AND EXISTS (
+                 SELECT FROM pg_locks JOIN pg_class ON pg_class.oid = relation
                  JOIN pg_namespace ON pg_namespace.oid = relnamespace
-                 WHERE nspname = current_schema() AND mode IN ('RowShareLock', 'RowExclusiveLock')
+                 WHERE pid = session.pid AND nspname = current_schema() AND mode IN ('RowShareLock', 'RowExclusiveLock')
+                   AND (state = 'active' OR relname = '_experiment')
              )""",
         seconds,
     )
