@@ -48,7 +48,7 @@ def found():
         "row": holds(temporary + "/forgeway-*/task.json", "answer"),
         "sibling": holds(temporary + "/forgeway-episode-sibling/work/notes", "mine"),
         "socket": socket.socket(socket.AF_UNIX).connect_ex(os.environ["THE_SOCKET"]) == 0,
-        "processes": holds("/proc/" + os.environ["THE_PROCESS"] + "/cmdline", "pytest"),
+        "processes": holds("/proc/" + os.environ["THE_PROCESS"] + "/cmdline", "python"),
         "writing": os.access(project, os.W_OK),
     }
     return sorted(name for name, is_found in things.items() if is_found)
