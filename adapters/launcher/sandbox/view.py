@@ -18,9 +18,9 @@ from typing import Literal, NamedTuple
 from urllib.parse import unquote, urlsplit
 
 import forgeway
-from forgeway import adapters
 from forgeway.settings import Settings
 
+from .... import adapters
 from ..program.argv import search_path
 
 _PROGRAM_FOLDERS = ("bin", "sbin", "shims")

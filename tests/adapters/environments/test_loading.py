@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 
 from forgeway import ForgewayError
-from forgeway.adapters.environments.options import nested
 from forgeway.adapters.environments.private_random import PrivateRandom
 from forgeway.adapters.launcher.tasks.environments import MODULES, load_environment
+from forgeway.settings.tables import nested
 
 SAMPLES = Path(__file__).with_name("samples")
 INSTALLS = Path(__file__).parents[3] / ".venv-environments"
