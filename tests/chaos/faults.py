@@ -194,7 +194,9 @@ class Faults:
 
     async def _hang_core(self):
         with self._core_blocked() as url:
-            await self._world.until("SELECT FROM _fleet WHERE strpos(engines, $1) > 0", f"{url} answers /health, but")
+            # A gateway that takes the lead meanwhile finds the hang with its first question to the core.
+            named = [f"%{url} answers /health, but%", f"%{url} does not answer /weight_info%"]
+            await self._world.until("SELECT FROM _fleet WHERE engines LIKE ANY($1)", named)
 
     async def _load_slowly(self):
         with self._core_blocked(by=b"POST /v1/load_lora_adapter"):
