@@ -182,8 +182,9 @@ class Database:
         cause: BaseException | None = error
         while cause is not None and not isinstance(cause, ForgewayError):
             closed = isinstance(cause, asyncpg.InterfaceError) and not isinstance(cause, ValueError)
-            if closed or isinstance(cause, _CONNECTION_LOST):
-                if isinstance(cause, asyncpg.DiskFullError):
+            out_of_space = _is_out_of_space(cause)
+            if closed or out_of_space or isinstance(cause, _CONNECTION_LOST):
+                if out_of_space:
                     self._disk_full_until = time.monotonic() + _FULL_DISK_SECONDS
                 raise Unavailable(self.full_disk() or self._describe_outage(cause)) from error
             cause = cause.__cause__
@@ -229,6 +230,13 @@ async def open_database(url: str, schema: str, *, folder: Path | None = None, wo
     except (ValueError, OverflowError, asyncpg.InterfaceError):
         raise ForgewayError(UNREADABLE) from None
     return database
+
+
+def _is_out_of_space(error: BaseException) -> bool:
+    """When it is a quota or a limit on file size that keeps a table from growing, Postgres reports an internal error."""
+    if isinstance(error, asyncpg.InternalServerError):
+        return getattr(error, "server_source_function", None) in ("mdextend", "mdzeroextend")
+    return isinstance(error, asyncpg.DiskFullError)
 
 
 def _new_engine(connect: Callable[[], Awaitable[Connection]], **options: Any) -> AsyncEngine:

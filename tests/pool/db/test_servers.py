@@ -168,3 +168,10 @@ async def test_a_long_transaction_ends_when_the_server_goes_silent(database_url,
                 network.flowing.clear()
                 await tx.run("SELECT")
         await database.close()
+
+
+def test_a_table_that_a_quota_keeps_from_growing_is_a_full_disk_and_not_a_bug():
+    database = database_module.Database("postgresql://db/forgeway", "public")
+    database.raise_if_lost(asyncpg.PostgresError.new({"C": "XX000", "M": "cache lookup failed", "R": "other"}))
+    with pytest.raises(Unavailable, match="disk of the database at db is full"):
+        database.raise_if_lost(asyncpg.PostgresError.new({"C": "XX000", "M": "could not extend file", "R": "mdextend"}))
