@@ -1,9 +1,12 @@
 """Taking a port, with an error that says what to do when it cannot be had. Private."""
 
 import errno
+import secrets
 import socket
 
 from ..errors import ForgewayError
+
+_BELOW_EPHEMERAL_PORTS = range(20000, 32768)
 
 
 def listen(host: str, port: int, *, setting: str) -> socket.socket:
@@ -21,6 +24,13 @@ def listen(host: str, port: int, *, setting: str) -> socket.socket:
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port: int = probe.getsockname()[1]
-        return port
+    """A port that a process can bind a while later. One that the kernel chose could go to any connection meanwhile."""
+    while True:
+        port = secrets.choice(_BELOW_EPHEMERAL_PORTS)
+        try:
+            socket.create_server(("127.0.0.1", port)).close()
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+        else:
+            return port
