@@ -82,6 +82,7 @@ def install(folder, requirement, *, with_torch=False):
     variables = {
         name: value for name, value in os.environ.items() if name not in ("PYTHONDONTWRITEBYTECODE", "PYTHONPATH")
     }
+    variables |= {"FORGEWAY_GATEWAY__PORT": str(free_port()), "FORGEWAY_ENGINE__PORT": str(free_port())}
 
     def run(program, *arguments):
         command = [folder / "bin" / program, *map(str, arguments)]

@@ -45,7 +45,7 @@ asyncio.run(cell())
 @pytest.mark.slow
 def test_from_a_running_loop_the_starter_starts_the_stack_trains_a_real_model_and_starts_it_again(tmp_path):
     run_command("init", tmp_path)
-    variables = environment_of(FORGEWAY_GATEWAY__PORT=str(free_port()))
+    variables = environment_of(FORGEWAY_GATEWAY__PORT=str(free_port()), FORGEWAY_ENGINE__PORT=str(free_port()))
     done = subprocess.run([sys.executable, "-c", NOTEBOOK], cwd=tmp_path, env=variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert json.loads(done.stdout.splitlines()[-1]) == [1, 3, [[0, 0], [1, 0]]]
