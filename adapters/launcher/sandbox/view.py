@@ -20,7 +20,6 @@ from urllib.parse import unquote, urlsplit
 import forgeway
 from forgeway.settings import Settings
 
-from .... import adapters
 from ..program.argv import search_path
 
 _PROGRAM_FOLDERS = ("bin", "sbin", "shims")
@@ -82,7 +81,7 @@ def installations(programs: Iterable[str]) -> set[Path]:
     needed = {path for prefix in prefixes for path in _needed_by_python(prefix)}
     imported = map(Path, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     # Forgeway's own source, for `forgeway agent` and `forgeway verify`, wherever it was imported from.
-    needed |= {Path(folder) for package in (forgeway, adapters) for folder in package.__path__}
+    needed |= {*map(Path, forgeway.__path__), Path(__file__).parents[2]}  # a checkout keeps the adapters apart
     # With systemd, the resolver's file is a link into /run.
     found = {*named, *folders, *prefixes, *needed, *imported, Path("/etc/resolv.conf")}
     return {path for path in found if path.is_absolute()}
