@@ -56,7 +56,9 @@ class TrainSettings(Section):
     gpu_memory_fraction: float | None = Field(default=None, gt=0, le=1)
     """The share of each GPU's memory that the trainer may use. Absent: all that is free."""
     token_budget: int | None = Field(default=None, ge=1)
-    """The most tokens in one forward, where the trainer's own measurement allows too many. A longer call goes alone."""
+    """The most tokens in a rank's forward, where the trainer's measurement allows too many. A longer call goes alone."""
+    context_parallel: int = Field(default=1, ge=1)
+    """How many ranks share the tokens of one forward. It must divide the number of ranks and of attention heads."""
     keep_versions: int | None = Field(default=None, ge=1)
     """How many of the newest versions keep their folders; so do those that are in use. Absent: all of them."""
     keep_every: int | None = Field(default=None, ge=1)
