@@ -47,6 +47,8 @@ class TrainSettings(Section):
     """A teacher with the same vocabulary, which `kl_weight` pulls the policy toward. Absent: the base model."""
     kl_weight: float = Field(default=0.0, ge=0)
     """The weight of the per-token KL divergence from the reference model, on the policy's own samples."""
+    routing_replay: Literal["auto"] | bool = "auto"
+    """Whether a mixture of experts is trained on the experts that the engine chose; `auto`: if the engine reports them."""
     seed: int = Field(default=0, ge=0, lt=2**63)
     """Seeds the adapter's first weights, and the order in which `sft` takes episodes."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -90,7 +92,7 @@ class TrainSettings(Section):
             raise ValueError("it needs train.max_steps, the step at which the decay ends")
         return schedule
 
-    @field_validator("compile", mode="wrap")
+    @field_validator("compile", "routing_replay", mode="wrap")
     @classmethod
     def _one_error_for_both_types(cls, value: object, validate: ValidatorFunctionWrapHandler) -> object:
         try:
