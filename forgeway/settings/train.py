@@ -61,6 +61,8 @@ class TrainSettings(Section):
     """The most tokens in a rank's forward, where the trainer's measurement allows too many. A longer call goes alone."""
     context_parallel: int = Field(default=1, ge=1)
     """How many ranks share the tokens of one forward. It must divide the number of ranks and of attention heads."""
+    checkpoint_every: int = Field(default=1, ge=1)
+    """Steps between saves of the optimizer. Every step is served, and after a crash the steps since are replayed."""
     keep_versions: int | None = Field(default=None, ge=1)
     """How many of the newest versions keep their folders; so do those that are in use. Absent: all of them."""
     keep_every: int | None = Field(default=None, ge=1)
