@@ -59,6 +59,8 @@ class TrainSettings(Section):
     """The share of each GPU's memory that the trainer may use. Absent: all that is free."""
     token_budget: int | None = Field(default=None, ge=1)
     """The most tokens in a rank's forward, where the trainer's measurement allows too many. A longer call goes alone."""
+    expert_parallel: int = Field(default=1, ge=1)
+    """How many ranks share one copy of a mixture's experts. It must divide the number of ranks and of experts."""
     context_parallel: int = Field(default=1, ge=1)
     """How many ranks share the tokens of one forward. It must divide the number of ranks and of attention heads."""
     checkpoint_every: int = Field(default=1, ge=1)
