@@ -31,6 +31,8 @@ class TrainSettings(Section):
     """The rank of the LoRA adapter; 0 trains the full weights."""
     lora_alpha: int | None = Field(default=None, ge=1, lt=2**31)
     """The adapter's output is multiplied by `lora_alpha` / `lora_rank`. Absent: twice the rank."""
+    lora_experts: bool = True
+    """Whether the adapter covers the experts of a mixture too. An experiment that began without them goes on so."""
     temperature: float = Field(default=1.0, ge=0.01, le=2)
     """The temperature of trained calls whose client asks for none, or for 0."""
     loss: str = "cispo"
