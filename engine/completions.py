@@ -1,4 +1,4 @@
-"""Answering `POST /v1/completions` in vLLM's shapes, whole or as a stream."""
+"""Answering `POST /v1/completions` and `POST /inference/v1/generate` in vLLM's shapes, whole or as a stream."""
 
 import asyncio
 import time
@@ -13,7 +13,7 @@ from fastapi import Request as HttpRequest
 from fastapi.responses import Response, StreamingResponse
 
 from .core import Engine
-from .request import Completion, Output, Request, TokenLogprob
+from .request import Completion, Generate, Output, Request, TokenLogprob
 
 _ERROR_TYPES = {400: "BadRequestError", 404: "NotFoundError", 500: "InternalServerError"}
 
@@ -24,12 +24,7 @@ def error_response(status: int, message: str) -> Response:
 
 async def complete(engine: Engine, params: Completion, http: HttpRequest) -> Response:
     request = engine.prepare(params)
-    head = {
-        "id": f"cmpl-{uuid.uuid4().hex}",
-        "object": "text_completion",
-        "created": int(time.time()),
-        "model": params.model or engine.name,
-    }
+    head = _head(engine, params)
     if params.stream:
         return StreamingResponse(_stream(engine, request, head), media_type="text/event-stream")
 
@@ -45,10 +40,22 @@ async def complete(engine: Engine, params: Completion, http: HttpRequest) -> Res
     outputs = reply.result()
     if outputs[-1].finish_reason == "error":
         return error_response(500, outputs[-1].error)
-    choice = _choice(engine, request, outputs, first=True)
+    body = _body(engine, request, outputs, first=True)
     if params.prompt_logprobs is not None:
-        choice["prompt_logprobs"] = [None, *(_ranked(engine, score) for score in request.prompt_scores)]
-    return _json(head | {"choices": [choice], "usage": _usage(request, sum(bool(o.score) for o in outputs))})
+        holder = body if isinstance(params, Generate) else body["choices"][0]
+        holder["prompt_logprobs"] = [None, *(_ranked(engine, score) for score in request.prompt_scores)]
+    return _json(head | body | {"usage": _usage(request, sum(bool(o.score) for o in outputs))})
+
+
+def _head(engine: Engine, params: Completion) -> dict[str, Any]:
+    if isinstance(params, Generate):
+        return {"request_id": f"generate-tokens-{uuid.uuid4().hex}"}
+    return {
+        "id": f"cmpl-{uuid.uuid4().hex}",
+        "object": "text_completion",
+        "created": int(time.time()),
+        "model": params.model or engine.name,
+    }
 
 
 async def _collect(engine: Engine, request: Request) -> list[Output]:
@@ -62,14 +69,48 @@ async def _stream(engine: Engine, request: Request, head: dict[str, Any]) -> Asy
             if output.finish_reason == "error":
                 yield _event(_error(500, output.error))
             else:
-                yield _event(head | {"choices": [_choice(engine, request, [output], first=not sent)]})
+                yield _event(head | _body(engine, request, [output], first=not sent))
             sent += bool(output.score)
     if request.params.stream_options.include_usage:
         yield _event(head | {"choices": [], "usage": _usage(request, sent)})
     yield b"data: [DONE]\n\n"
 
 
-def _choice(engine: Engine, request: Request, outputs: Sequence[Output], *, first: bool) -> dict[str, Any]:
+def _body(engine: Engine, request: Request, outputs: Sequence[Output], *, first: bool) -> dict[str, Any]:
+    """A whole reply, or one event of a stream."""
+    prompt = request.tokens[: request.prompt_length] if request.params.return_token_ids and first else None
+    ending = {"index": 0, "finish_reason": outputs[-1].finish_reason, "stop_reason": outputs[-1].stop_reason}
+    if isinstance(request.params, Generate):
+        return {"choices": [ending | _generate_choice(request, outputs)], "prompt_token_ids": prompt}
+    return {"choices": [ending | _completion_choice(engine, request, outputs) | {"prompt_token_ids": prompt}]}
+
+
+def _generate_choice(request: Request, outputs: Sequence[Output]) -> dict[str, Any]:
+    scores = [output.score for output in outputs if output.score]
+    top = request.params.logprobs
+    return {
+        "token_ids": [score.token for score in scores],
+        "logprobs": None if top is None else {"content": [_with_candidates(score, top) for score in scores]},
+        "weight_versions": _label_spans(request) if outputs[-1].finish_reason else None,
+    }
+
+
+def _with_candidates(score: TokenLogprob, top: int) -> dict[str, Any]:
+    """As in vLLM, the sampled token comes first, and counts as one of the `top`."""
+    logprobs = {score.token: score.logprob} | score.top
+    candidates = [{"token_id": token, "logprob": logprob} for token, logprob in logprobs.items()]
+    return candidates[0] | {"top_logprobs": candidates[: max(top, 1)]}
+
+
+def _label_spans(request: Request) -> list[dict[str, Any]]:
+    spans, start = [], 0
+    for label, tokens in request.label_counts:
+        spans.append({"version": label, "start": start, "end": start + tokens})
+        start += tokens
+    return spans
+
+
+def _completion_choice(engine: Engine, request: Request, outputs: Sequence[Output]) -> dict[str, Any]:
     params = request.params
     scores = [output.score for output in outputs if output.score]
 
@@ -87,13 +128,9 @@ def _choice(engine: Engine, request: Request, outputs: Sequence[Output], *, firs
             ],
         }
     return {
-        "index": 0,
         "text": "".join(output.text for output in outputs),
         "logprobs": logprobs,
-        "finish_reason": outputs[-1].finish_reason,
-        "stop_reason": outputs[-1].stop_reason,
         "token_ids": [score.token for score in scores] if params.return_token_ids else None,
-        "prompt_token_ids": request.tokens[: request.prompt_length] if params.return_token_ids and first else None,
     }
 
 

@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 MAX_RUNNING = 128
 _CONTEXT_IF_UNSTATED = 8192
 
-PauseMode = Literal["abort", "wait"]
+PauseMode = Literal["abort", "wait", "keep"]
 T = TypeVar("T")
 
 
@@ -58,15 +58,20 @@ class Engine:
         self.adapters: dict[str, Adapter] = {}
         self.requests: list[Request] = []
         self.counts: Counter[str] = Counter()
+        self.weight_label = "default"
         self._paused: PauseMode | None = None
+        self._stepping = False
         self._changed = asyncio.Event()
 
     async def run(self) -> None:
         while True:
-            await self._until(lambda: bool(self.requests))
+            await self._until(lambda: bool(self.requests) and self._paused != "keep")
             running = sorted(self.requests, key=lambda request: request.params.priority)[:MAX_RUNNING]
+            self._stepping = True
             for request, output in await self._in_worker(self.step, running):
                 self._deliver(request, output)
+            self._stepping = False
+            self._notify()
 
     def prepare(self, params: Completion) -> Request:
         """Validate a request. It keeps its adapter until it ends, even if the adapter is unloaded."""
@@ -102,7 +107,7 @@ class Engine:
 
     async def generate(self, request: Request) -> AsyncGenerator[Output]:
         """Closing the generator early aborts the request."""
-        await self._until(lambda: not self._paused)
+        await self._until(lambda: self._paused in (None, "keep"))
         self.requests.append(request)
         self._notify()
         try:
@@ -124,7 +129,10 @@ class Engine:
             raise NotFound(f"The lora adapter '{name}' cannot be found.")
 
     async def reload_weights(self, path: Path) -> None:
-        """A checkpoint that cannot be served leaves the old weights in place. A good one empties the cache."""
+        """A checkpoint that cannot be served leaves the old weights in place.
+
+        A good one empties the cache, so running requests recompute their keys and values under the new weights.
+        """
         if not path.is_dir():
             raise ForgewayError(f"there is no folder {path}; the engine must see the trainer's weights folder")
         runner = await self._in_worker(_load, str(path))
@@ -133,12 +141,13 @@ class Engine:
         self.runner = runner
 
     async def pause(self, mode: PauseMode) -> None:
-        """Hold new requests back, and abort the running ones or wait for them to finish."""
+        """Hold new requests back. Abort the running ones, wait for them to finish, or keep them until `resume`."""
         self._paused = mode
         if mode == "abort":
             self.abort_all()
         self._notify()
         await self._until(lambda: self._paused != "wait" or not self.requests)
+        await self._until(lambda: self._paused != "keep" or not self._stepping)
 
     def resume(self) -> None:
         self._paused = None
@@ -197,6 +206,7 @@ class Engine:
         request.outputs.put_nowait(output)
         if output.score:
             self.counts["generation_tokens"] += 1
+            request.count_token(self.weight_label)
         if output.finish_reason:
             request.finished = True
             self.requests.remove(request)

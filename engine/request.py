@@ -27,6 +27,8 @@ _UNSUPPORTED: dict[str, Any] = {
     "include_stop_str_in_output": False,
     "skip_special_tokens": True,
 }
+_TOP_LEVEL = ("token_ids", "model", "stream", "stream_options", "cache_salt", "priority", "return_token_ids")
+"""The fields of the generate route that are not sampling parameters."""
 
 
 class StreamOptions(BaseModel):
@@ -80,6 +82,22 @@ class Completion(BaseModel):
         return [stop] if isinstance(stop, str) else stop
 
 
+class Generate(Completion):
+    """The body of `POST /inference/v1/generate`: the same parameters, most of them under `sampling_params`."""
+
+    prompt: list[int] = Field(validation_alias="token_ids")
+    max_tokens: int | None = Field(None, ge=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _flattened(cls, body: Any) -> Any:
+        if not isinstance(body, dict):
+            return body
+        if not isinstance(sampling := body.get("sampling_params"), dict):
+            raise ValueError("sampling_params must be an object")
+        return sampling | {name: body.get(name) for name in _TOP_LEVEL}
+
+
 @dataclass(frozen=True)
 class TokenLogprob:
     """A token's logprob and rank at one position, and the likeliest tokens there."""
@@ -117,7 +135,14 @@ class Request:
     cached_tokens: int | None = None
     prompt_scores: list[TokenLogprob] = field(default_factory=list)
     outputs: asyncio.Queue[Output] = field(default_factory=asyncio.Queue)
+    label_counts: list[tuple[str, int]] = field(default_factory=list)
+    """In order, each label that the weights have had during the reply, and how many tokens they sampled under it."""
     finished: bool = False
+
+    def count_token(self, label: str) -> None:
+        counts = self.label_counts
+        before = counts.pop()[1] if counts and counts[-1][0] == label else 0
+        counts.append((label, before + 1))
 
     @property
     def scores_prompt(self) -> bool:

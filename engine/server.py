@@ -20,7 +20,7 @@ from forgeway.errors import ForgewayError
 
 from .completions import complete, error_response
 from .core import MAX_RUNNING, Engine, NotFound, PauseMode
-from .request import Completion
+from .request import Completion, Generate
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +53,6 @@ class _Server(uvicorn.Server):
 
 def create_app(engine: Engine) -> FastAPI:
     app = FastAPI(openapi_url=None)
-    weights = {"weight_version": "default"}
 
     @app.exception_handler(ForgewayError)
     async def refused(_: Request, error: ForgewayError) -> Response:
@@ -86,6 +85,10 @@ def create_app(engine: Engine) -> FastAPI:
 
     @app.post("/v1/completions")
     async def completions(params: Completion, http: Request) -> Response:
+        return await complete(engine, params, http)
+
+    @app.post("/inference/v1/generate")
+    async def generate(params: Generate, http: Request) -> Response:
         return await complete(engine, params, http)
 
     @app.post("/v1/load_lora_adapter")
@@ -126,12 +129,12 @@ def create_app(engine: Engine) -> FastAPI:
 
     @app.post("/update_weight_version")
     async def update_weight_version(new_version: Text) -> dict[str, Any]:
-        weights["weight_version"] = new_version
+        engine.weight_label = new_version
         return {"success": True, "new_version": new_version}
 
     @app.get("/weight_info")
     async def weight_info() -> dict[str, str]:
-        return weights
+        return {"weight_version": engine.weight_label}
 
     @app.post("/reset_prefix_cache")
     async def reset_prefix_cache() -> dict[str, bool]:

@@ -34,6 +34,7 @@ def vllm_command(settings: Settings, *, host: str, port: int, own_flags: Sequenc
     arguments += ["--generation-config", "vllm", "--logprobs-mode", "processed_logprobs"]
     arguments += ["--hf-overrides", json.dumps({"head_dtype": "float32"})]  # as in the trainer
     arguments += ["--enable-prompt-tokens-details", "--scheduling-policy", "priority"]
+    arguments += ["--enable-scale-out"]  # the route /inference/v1/generate
     if rank := settings.train.lora_rank:
         if rank > _LORA_RANKS[-1]:
             raise ForgewayError(f"vLLM serves adapters up to rank {_LORA_RANKS[-1]}; lower train.lora_rank from {rank}")

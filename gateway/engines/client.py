@@ -18,6 +18,7 @@ from .joining import Joiner
 T = TypeVar("T")
 
 COMPLETIONS = "/v1/completions"
+GENERATE = "/inference/v1/generate"
 READ_TIMEOUT_SECONDS = 3600.0
 """An unstreamed reply is silent until its end, so this is generous. Health checks find a dead engine much sooner."""
 ANSWER_SECONDS = 15.0

@@ -1,4 +1,7 @@
-"""The requests and responses of vLLM's `/v1/completions`. No I/O.
+"""The requests and responses of vLLM's two routes that sample. No I/O.
+
+Every engine has `/v1/completions`. Only `/inference/v1/generate` says which weights sampled each token, but its events
+cost more to read, so it is used only where that is needed.
 
 The token ids are the reply. Its text is tokenized only if the engine sent no ids, and the reply is then marked suspect.
 """
@@ -17,6 +20,8 @@ from .records import ServedVersion
 
 ENGINE_STOP_STRINGS = 4
 """vLLM refuses a request with more. The caller has to watch the stream for the others."""
+ENGINE_TOP_LOGPROBS = 20
+"""By default, vLLM refuses a request for more."""
 _ECHOED_PROMPT = b'"prompt_token_ids":['
 """This cannot be part of a string, where its quotes would be escaped."""
 _EVENT = re.compile(rb"\ndata:(?!\s*\[DONE\])(.*)")
@@ -47,6 +52,11 @@ class Generation(msgspec.Struct, kw_only=True):
         """Whether there are stop strings that the engine is not told of."""
         return len(self.sampling.get("stop", ())) > ENGINE_STOP_STRINGS
 
+    @property
+    def fits_generate_route(self) -> bool:
+        """That route counts the sampled token among the top logprobs, so it has room for one less."""
+        return self.top_logprobs < ENGINE_TOP_LOGPROBS
+
 
 class Chunk(msgspec.Struct):
     ids: list[int]
@@ -61,9 +71,32 @@ class Chunk(msgspec.Struct):
     """For each id, the logprobs of the likeliest ids and of itself. Empty unless they were asked for."""
 
 
+class LabelSpan(msgspec.Struct):
+    """The tokens `[start:end]` of a reply were sampled while the engine's weights had this label."""
+
+    label: str = msgspec.field(name="version")
+    start: int
+    end: int
+
+
+class _Candidate(msgspec.Struct):
+    token_id: int
+    logprob: float
+
+
+class _Sampled(msgspec.Struct, gc=False):
+    logprob: float | None = None
+    top_logprobs: msgspec.Raw = msgspec.Raw(b"null")
+
+
 class _Logprobs(msgspec.Struct):
     token_logprobs: list[float | None] | None = None
     top_logprobs: msgspec.Raw = msgspec.Raw(b"null")  # seldom wanted, so it is not decoded with the rest
+    content: list[_Sampled] | None = None
+    """What the generate route sends in place of the other two."""
+
+
+_NO_LOGPROBS = _Logprobs()
 
 
 class _Choice(msgspec.Struct):
@@ -71,6 +104,7 @@ class _Choice(msgspec.Struct):
     token_ids: list[int] | None = None
     logprobs: _Logprobs | None = None
     finish_reason: str | None = None
+    weight_versions: list[LabelSpan] | None = None
 
 
 class _Details(msgspec.Struct):
@@ -95,26 +129,46 @@ class CompletionResponse(msgspec.Struct):
 _Events = list[CompletionResponse]
 
 
-def request_body(generation: Generation, served: ServedVersion) -> dict[str, Any]:
-    # Either way, the prompt is serialised without a Python int for each token.
-    prompt = orjson.Fragment(generation.prompt_json) if generation.prompt_json else np.asarray(generation.prompt_ids)
-    body = generation.sampling | {
-        "model": served.model,
-        "prompt": prompt,
-        "cache_salt": served.salt,
-        "priority": (generation.position or 0) % 2**31,
-        "logprobs": generation.top_logprobs,
-        "return_token_ids": True,
-        "stream": generation.stream,
-    }
+def completions_body(generation: Generation, served: ServedVersion) -> dict[str, Any]:
+    body = _sampling(generation) | _envelope(generation, served)
+    body |= {"prompt": _prompt(generation), "logprobs": generation.top_logprobs, "return_token_ids": True}
     if generation.top_logprobs:
         body["return_tokens_as_token_ids"] = True  # keyed by their text, two tokens could hide each other
-    if "stop" in body:
-        body["stop"] = generation.sampling["stop"][:ENGINE_STOP_STRINGS]
-    if generation.stream:
-        body["stream_options"] = {"include_usage": True}
-        body["stream_interval"] = generation.stream_interval
     return body
+
+
+def generate_body(generation: Generation, served: ServedVersion) -> dict[str, Any]:
+    """vLLM ignores a field that is at the wrong level, without an error."""
+    top = generation.top_logprobs
+    sampling = _sampling(generation) | {"logprobs": top + 1 if top else 0}
+    return _envelope(generation, served) | {"token_ids": _prompt(generation), "sampling_params": sampling}
+
+
+def _envelope(generation: Generation, served: ServedVersion) -> dict[str, Any]:
+    """The fields that both routes take at the top level."""
+    fields: dict[str, Any] = {
+        "model": served.model,
+        "cache_salt": served.salt,
+        "priority": (generation.position or 0) % 2**31,
+        "stream": generation.stream,
+    }
+    if generation.stream:
+        fields["stream_options"] = {"include_usage": True}
+    return fields
+
+
+def _sampling(generation: Generation) -> dict[str, Any]:
+    sampling = dict(generation.sampling)
+    if "stop" in sampling:
+        sampling["stop"] = sampling["stop"][:ENGINE_STOP_STRINGS]
+    if generation.stream:
+        sampling["stream_interval"] = generation.stream_interval
+    return sampling
+
+
+def _prompt(generation: Generation) -> object:
+    """Either way, the prompt is serialised without a Python int for each token."""
+    return orjson.Fragment(generation.prompt_json) if generation.prompt_json else np.asarray(generation.prompt_ids)
 
 
 class ChunkReader:
@@ -136,6 +190,8 @@ class ChunkReader:
         self._finish_reason: str | None = None
         self._cached = 0
         self.tokens = 0
+        self.label_spans: list[LabelSpan] | None = None
+        """They come with the last token or with an abort, and only on the generate route."""
 
     def feed(self, part: bytes) -> Chunk | None:
         """Take the next bytes of a stream. Events that arrive together are parsed at once, and make one chunk."""
@@ -173,9 +229,10 @@ class ChunkReader:
 
     def _add(self, choice: _Choice) -> None:
         if choice.finish_reason:
+            self.label_spans = choice.weight_versions
             self._finish_reason = _finish_reason(choice.finish_reason)
-        ids = choice.token_ids or []
-        logprobs: list[Any] = (choice.logprobs and choice.logprobs.token_logprobs) or []
+        ids, given = choice.token_ids or [], choice.logprobs or _NO_LOGPROBS
+        logprobs: list[Any] = [one.logprob for one in given.content] if given.content else given.token_logprobs or []
         if choice.token_ids is None and choice.text:
             ids, self._suspect = self._encode(choice.text), True
         if len(logprobs) != len(ids):
@@ -183,7 +240,7 @@ class ChunkReader:
         if None in logprobs:
             logprobs = [math.nan if logprob is None else logprob for logprob in logprobs]
         if self._wants_top and ids:
-            self._top += _top_logprobs(choice.logprobs or _Logprobs(), len(ids))
+            self._top += _top_logprobs(given, len(ids))
         self._ids += ids
         self._logprobs += logprobs
         self.tokens += len(ids)
@@ -213,8 +270,12 @@ def _without_prompt(raw: bytes) -> bytes:
 
 def _top_logprobs(logprobs: _Logprobs, tokens: int) -> list[dict[int, float]]:
     try:
-        found = msgspec.json.decode(logprobs.top_logprobs, type=list[dict[str, float]])
-        by_id = [{int(name.removeprefix("token_id:")): value for name, value in top.items()} for top in found]
+        if logprobs.content:
+            listed = [msgspec.json.decode(one.top_logprobs, type=list[_Candidate]) for one in logprobs.content]
+            by_id = [{candidate.token_id: candidate.logprob for candidate in top} for top in listed]
+        else:
+            named = msgspec.json.decode(logprobs.top_logprobs, type=list[dict[str, float]])
+            by_id = [{int(name.removeprefix("token_id:")): value for name, value in top.items()} for top in named]
     except (msgspec.DecodeError, ValueError):
         by_id = []
     if len(by_id) != tokens:

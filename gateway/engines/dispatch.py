@@ -11,8 +11,8 @@ from contextlib import aclosing, contextmanager
 from typing import Any, TypeVar
 
 from ..conversation import Refusal
-from .client import COMPLETIONS, READ_TIMEOUT_SECONDS, BadResponse, EngineError, decode
-from .completions import Chunk, ChunkReader, CompletionResponse, Generation, request_body
+from .client import COMPLETIONS, GENERATE, READ_TIMEOUT_SECONDS, BadResponse, EngineError, decode
+from .completions import Chunk, ChunkReader, CompletionResponse, Generation, completions_body, generate_body
 from .joining import UNJOINED_TOKENS
 from .records import ServedVersion
 from .routing import Route
@@ -116,17 +116,18 @@ class Dispatch:
     ) -> AsyncGenerator[Chunk, None]:
         router, served = self._view.router, engine.status.serves[self.version]
         prompt_tokens = len(generation.prompt_ids)
-        body = request_body(generation, served)
+        path = _choose_path(generation, engine, served)
+        body = generate_body(generation, served) if path == GENERATE else completions_body(generation, served)
         # Raw logprobs are those of the sampled distribution only at a temperature of 1.
         kind = engine.status.logprobs
-        wrong_logprobs = kind == "logits" or (kind == "raw" and body.get("temperature", 1) != 1)
+        wrong_logprobs = kind == "logits" or (kind == "raw" and generation.sampling.get("temperature", 1) != 1)
         reader = ChunkReader(prompt_tokens, self._encode, suspect=wrong_logprobs, top=generation.top_logprobs > 0)
         with self._counted(route, engine, prompt_tokens):
             if prefillers and route.uncached_tokens >= self._view.settings.prefill_min_tokens:
                 body |= await self._prefill(generation, prefillers)
             began = time.monotonic()
             if generation.stream:
-                async with _post(engine, body, joins=lambda: reader.tokens >= UNJOINED_TOKENS) as parts:
+                async with _post(engine, path, body, joins=lambda: reader.tokens >= UNJOINED_TOKENS) as parts:
                     while part := await _unless_down(engine, anext(parts, None)):
                         engine.parts_received += 1
                         if chunk := reader.feed(part):
@@ -135,7 +136,7 @@ class Dispatch:
                                 router.first_token(route, engine.load)
                             yield chunk
             else:
-                reader.read(await _read_whole(engine, body))
+                reader.read(await _read_whole(engine, path, body))
             last = reader.end()
             if not route.started:
                 await _confirm_weights(engine, served)
@@ -153,11 +154,11 @@ class Dispatch:
         if engine.is_in_doubt(time.monotonic()):
             return {}
         served = engine.status.serves[self.version]
-        body = request_body(generation, served) | {"stream": False, "stream_options": None, "max_tokens": 1}
+        body = completions_body(generation, served) | {"stream": False, "stream_options": None, "max_tokens": 1}
         body["kv_transfer_params"] = {"do_remote_decode": True, "do_remote_prefill": False}
         try:
             with self._counted(route, engine, len(generation.prompt_ids)):
-                response = await _read_whole(engine, body)
+                response = await _read_whole(engine, COMPLETIONS, body)
                 await _confirm_weights(engine, served)
             if not (transfer := decode(response, CompletionResponse).kv_transfer_params):
                 raise BadResponse("hands over no KV, as if started without a --kv-transfer-config", 502)
@@ -182,15 +183,23 @@ class Dispatch:
             view.router.end(route, engine.load)
 
 
+def _choose_path(generation: Generation, engine: Engine, served: ServedVersion) -> str:
+    """Only full weights need the generate route, which says which weights sampled each token."""
+    is_useful = served.label is not None
+    return (
+        GENERATE if is_useful and engine.status.has_generate_route and generation.fits_generate_route else COMPLETIONS
+    )
+
+
 def _post(
-    engine: Engine, body: dict[str, Any], *, joins: Callable[[], bool] = lambda: False
+    engine: Engine, path: str, body: dict[str, Any], *, joins: Callable[[], bool] = lambda: False
 ) -> aclosing[AsyncGenerator[bytes, None]]:
-    return aclosing(engine.client.stream("POST", COMPLETIONS, body, seconds=READ_TIMEOUT_SECONDS, joins=joins))
+    return aclosing(engine.client.stream("POST", path, body, seconds=READ_TIMEOUT_SECONDS, joins=joins))
 
 
-async def _read_whole(engine: Engine, body: dict[str, Any]) -> bytes:
+async def _read_whole(engine: Engine, path: str, body: dict[str, Any]) -> bytes:
     whole = []
-    async with _post(engine, body) as parts:
+    async with _post(engine, path, body) as parts:
         while part := await _unless_down(engine, anext(parts, None)):
             engine.parts_received += 1
             whole.append(part)

@@ -18,8 +18,8 @@ from forgeway.settings import EngineSettings
 from forgeway.types import Probe
 
 from ..text import Codec
-from .client import COMPLETIONS, BadResponse, CoreSilent, EngineClient, EngineError, decode
-from .completions import ChunkReader
+from .client import COMPLETIONS, GENERATE, BadResponse, CoreSilent, EngineClient, EngineError, decode
+from .completions import Chunk, ChunkReader
 from .records import Logprobs
 
 PROMPT = "A list of words that have nothing in common: lantern, seven, quietly,"
@@ -44,6 +44,7 @@ class _ModelList(msgspec.Struct):
 class ProbeResults:
     built_in: bool = False
     logprobs: Logprobs = "unknown"
+    has_generate_route: bool = False
     faults: list[str] = field(default_factory=list)
     """What is known to spoil training. No trained version is served by an engine that has one."""
     warnings: list[str] = field(default_factory=list)
@@ -100,6 +101,7 @@ async def run_all(client: EngineClient, base: ModelCard, codec: Codec, model: st
         found.logprobs = await kind_of_logprobs(client, base.id, prompt)
         if problem := LOGPROBS_PROBLEMS[found.logprobs]:
             (found.warnings if found.logprobs == "unknown" else found.faults).append(problem)
+        found.has_generate_route = await has_generate_route(client, base.id, prompt)
         found.built_in = await is_built_in(client)
         if not found.built_in:  # its cache is our own, and on a CPU this probe takes seconds
             cache = await probe_cache(client, base, prompt)
@@ -131,10 +133,27 @@ async def check_token_ids(client: EngineClient, model: str, prompt: list[int]) -
     body = probe_request(model, prompt, max_tokens=3, stream=True, stream_options={"include_usage": True})
     reader = ChunkReader(len(prompt), lambda _: [])
     reader.feed(await client.post(COMPLETIONS, body, seconds=120))
-    reply = reader.end()
-    if reply.suspect or not reply.ids or not math.isfinite(sum(reply.logprobs)):
+    if not _is_whole(reader.end()):
         return "does not return an id and a logprob for each token that it counts; use vLLM 0.32 or later"
     return None
+
+
+async def has_generate_route(client: EngineClient, model: str, prompt: list[int]) -> bool:
+    """Whether `/inference/v1/generate` gives each token's id and logprob, and the label of the weights."""
+    body = probe_request(model, prompt, stream=True, stream_options={"include_usage": True})
+    body |= {"token_ids": body.pop("prompt"), "sampling_params": {"max_tokens": 3, "logprobs": 0}}
+    reader = ChunkReader(len(prompt), lambda _: [])
+    try:
+        reader.feed(await client.post(GENERATE, body, seconds=120))
+        return _is_whole(reader.end()) and bool(reader.label_spans)
+    except BadResponse as error:
+        if error.status == 503:  # It is paused or overloaded, which says nothing about the route.
+            raise
+        return False
+
+
+def _is_whole(reply: Chunk) -> bool:
+    return bool(reply.ids) and not reply.suspect and math.isfinite(sum(reply.logprobs))
 
 
 _PROCESSED = "start it with --logprobs-mode processed_logprobs"

@@ -31,6 +31,8 @@ class EngineStatus(msgspec.Struct, kw_only=True):
     """The versions that it failed to load, each with the reason."""
     context_limit: int | None = None
     logprobs: Logprobs = "unknown"
+    has_generate_route: bool = False
+    """Whether it samples through `/inference/v1/generate`, and says there which weights sampled each token."""
     problem: str | None = None
     warnings: list[str] = []
     waiting_for: str | None = None

@@ -102,7 +102,7 @@ class Faults:
             free = asyncio.Event()
 
             async def hold(request, free=free):
-                if request.startswith(b"POST /v1/completions") and b"forgeway-probe" not in request:
+                if _is_call(request):
                     await free.wait()
 
             with _intercepting(self._world.engine_proxies, hold):
@@ -170,7 +170,7 @@ class Faults:
 
     async def _fail_calls(self):
         async def fail(request):
-            return request.startswith(b"POST /v1/completions") and b"forgeway-probe" not in request and _ENGINE_ERROR
+            return _is_call(request) and _ENGINE_ERROR
 
         with _intercepting(self._world.engine_proxies, fail):
             await asyncio.sleep(self._random.uniform(1.5, 2.5))
@@ -316,3 +316,7 @@ def _signal_all(processes, number):
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             process.send_signal(number)
+
+
+def _is_call(request):
+    return request.startswith((b"POST /v1/completions", b"POST /inference/")) and b"forgeway-probe" not in request

@@ -48,6 +48,14 @@ class Served:
             lines = (line.removeprefix("data: ") for line in response.raise_for_status().iter_lines() if line)
             yield (line if line == "[DONE]" else json.loads(line) for line in lines)
 
+    def generate(self, prompt=PROMPT, model=None, stream=False, **sampling):
+        """The events of a reply on the generate route. An unstreamed reply is one event."""
+        body = {"model": model or self.base, "token_ids": prompt, "stream": stream}
+        body["sampling_params"] = {"max_tokens": 8, "seed": 1, "logprobs": 0} | sampling
+        with self.http.stream("POST", "/inference/v1/generate", json=body) as response:
+            lines = (line.removeprefix("data: ") for line in response.raise_for_status().iter_lines() if line)
+            yield from (json.loads(line) for line in lines if line != "[DONE]")
+
     def load_adapter(self, seed):
         name = f"adapter-{uuid4().hex}"
         folder = self.folder.parent / name
@@ -153,6 +161,22 @@ def test_logprobs_are_those_of_transformers_at_the_temperature_asked(engine, ada
     choice = engine.choice(model=model, prompt=LONG_PROMPT, max_tokens=32, temperature=temperature)
     assert engine.gap(choice, model, temperature) < 1e-3
     assert engine.gap(choice, other, temperature) > 0.1
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_generate_route_samples_as_completions_do_and_names_the_weights(engine, adapter, stream):
+    free = engine.choice(model=adapter, temperature=0.6)
+    sampling = {"temperature": 0.6, "top_k": -1, "stop": [engine.tokenizer.decode(free["token_ids"][4])]}
+    expected = engine.choice(model=adapter, logprobs=3, return_tokens_as_token_ids=True, **sampling)
+    parts = [event["choices"][0] for event in engine.generate(model=adapter, stream=stream, logprobs=4, **sampling)]
+    sampled = [entry for part in parts for entry in part["logprobs"]["content"]]
+    assert [token for part in parts for token in part["token_ids"]] == expected["token_ids"]
+    assert [entry["logprob"] for entry in sampled] == pytest.approx(expected["logprobs"]["token_logprobs"], abs=1e-3)
+    for entry, top in zip(sampled, expected["logprobs"]["top_logprobs"], strict=True):
+        assert {f"token_id:{candidate['token_id']}" for candidate in entry["top_logprobs"]} >= top.keys()
+    label = engine.http.get("/weight_info").json()["weight_version"]
+    assert parts[-1]["finish_reason"] == "stop"
+    assert parts[-1]["weight_versions"] == [{"version": label, "start": 0, "end": len(sampled)}]
 
 
 def test_temperature_zero_takes_the_likeliest_token_and_reports_it_unscaled(engine):

@@ -36,7 +36,9 @@ class Reply:
     chunks: list
 
 
-def generation(prompt=PROMPT, *, stream=False, episode="e", group=None, position=None, shared=0, **sampling):
+def generation(
+    prompt=PROMPT, *, stream=False, episode="e", group=None, position=None, shared=0, top_logprobs=0, **sampling
+):
     return Generation(
         prompt_ids=list(prompt),
         sampling={"temperature": 1.0, "max_tokens": 64, **sampling},
@@ -45,6 +47,7 @@ def generation(prompt=PROMPT, *, stream=False, episode="e", group=None, position
         group_id=group,
         position=position,
         shared_tokens=shared,
+        top_logprobs=top_logprobs,
     )
 
 

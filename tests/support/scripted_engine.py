@@ -4,7 +4,8 @@ Weights are a name: logprobs are a hash of that name and the ids. `save_scripted
 from a real trainer works too: its probe is then answered by the real model, which should be tiny.
 
 As in vLLM 0.32, one core samples, loads weights and answers the routes about them, and it does one thing at a time.
-`/health`, `/v1/models` and `/metrics` answer without it. A paused core queues new requests.
+`/health`, `/v1/models` and `/metrics` answer without it. A paused core queues new requests, and under `mode=keep`
+it holds the running ones, which then go on with the weights that it has by then.
 """
 
 import asyncio
@@ -26,6 +27,7 @@ from forgeway.types import Probe
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BASE = "base"
+GENERATE = "/inference/v1/generate"
 PROBE_IDS = list(range(100, 132))
 
 
@@ -72,6 +74,7 @@ class ScriptedEngine:
     cut_probe: the next probe's connection breaks.  other_tokenizer.
     bad_speculation: every second sampled token has a wrong logprob.  hung: the core stands still.
     no_metrics.  no_cache: prefix caching is off.  built_in: it says that it is the built-in engine.
+    no_generate: it was started without --enable-scale-out.
 
     `block` is the size of its cache's blocks. `slots` is how many requests run at once; the others, probes too, queue.
     """
@@ -86,7 +89,10 @@ class ScriptedEngine:
         self.tokenizer, self.eos = _tokenizer(self.model)
         self.script = lambda body: "ok"
         self.requests = []
-        """The bodies of real calls, in order. Each gains `weights`, the name of what served it."""
+        """The bodies of real calls, in order. Each gains `path`, and `weights`: the name of what began to serve it.
+
+        Those of the generate route are flattened into the shape of a completion's.
+        """
         self.probes = []
         self.log = []
         """(path, body) of every other POST."""
@@ -135,7 +141,8 @@ class ScriptedEngine:
         self.adapters = {}
         self.paused = False
         self.loading = False
-        self._aborting = False
+        self._pause_mode = None
+        self._aborts = 0
         self._sampled = 0
         self._label = "default"
         self._cache = set() if self._shared_cache is None else self._shared_cache
@@ -168,6 +175,11 @@ class ScriptedEngine:
             return _json({"data": cards + [{"id": name, "parent": self.model} for name in self.adapters]})
         if path == "/v1/completions":
             return await self._complete(request, body)
+        if path == GENERATE and "no_generate" in self.faults:
+            return _error(403, "Scale-out endpoints are disabled.")
+        if path == GENERATE and "bare" not in self.faults:
+            sampling = body.pop("sampling_params")
+            return await self._complete(request, body | sampling | {"prompt": body["token_ids"]})
         if "bare" in self.faults or ("no_lora" in self.faults and path.endswith("_lora_adapter")):
             return web.json_response({"detail": "Not Found"}, status=404)
         if request.method == "POST":
@@ -191,8 +203,14 @@ class ScriptedEngine:
         if seconds:
             await asyncio.sleep(seconds)
         await self._core()
+        while self._pause_mode == "keep":
+            await asyncio.sleep(0.01)
+        if self._pause_mode == "abort":
+            return False
+        if self.weights is None:
+            self.faults.add("down")
         self._sampled += 1
-        return not self._aborting
+        return True
 
     async def _manage(self, path, body, query):
         if path in ("/v1/load_lora_adapter", "/collective_rpc"):
@@ -208,13 +226,14 @@ class ScriptedEngine:
             case "/update_weight_version":
                 self._label = body["new_version"]
             case "/pause":
-                self.paused, self._aborting = True, query.get("mode", "abort") == "abort"
-                while self.paused and self.running:
+                self.paused, self._pause_mode = True, query.get("mode", "abort")
+                self._aborts += self._pause_mode == "abort"
+                while self._pause_mode in ("abort", "wait") and self.running:
                     await asyncio.sleep(0.01)
                 if query.get("clear_cache") != "false":
                     self._cache.clear()
             case "/resume":
-                self.paused = self._aborting = False
+                self.paused, self._pause_mode = False, None
             case "/v1/load_lora_adapter":
                 if body["lora_name"] in self.adapters:
                     return _error(400, f"The lora adapter '{body['lora_name']}' has already been loaded.")
@@ -249,7 +268,10 @@ class ScriptedEngine:
 
     async def _complete(self, request, body):
         async with self._slots:
+            aborts = self._aborts
             while self.paused:
+                if self._aborts != aborts:
+                    return _error(503, "The request was aborted while it waited.")
                 await asyncio.sleep(0.01)
             return await self._run(request, body)
 
@@ -278,7 +300,7 @@ class ScriptedEngine:
         if (body.get("kv_transfer_params") or {}).get("do_remote_decode"):
             self.log.append(("prefill", body))
             return await self._answer(request, body, weights, Scripted(ids=PROBE_IDS))
-        body["weights"] = str(weights)
+        body["weights"], body["path"] = str(weights), request.path
         self.requests.append(body)
         reply = self._replies.popleft() if self._replies else self.script(body)
         if not isinstance(reply, Scripted):
@@ -305,36 +327,56 @@ class ScriptedEngine:
             logprobs = [logprob - 9 * (at % 2) for at, logprob in enumerate(logprobs)]
         usage = {"prompt_tokens": len(prompt), "completion_tokens": len(ids)}
         usage["prompt_tokens_details"] = {"cached_tokens": self._cached(body)}
+        spans = []
+
+        async def step(start, end):
+            """Sample these tokens, with the full weights that the engine has by then."""
+            nonlocal weights
+            if not await self._step(reply.token_delay):
+                return False
+            if body.get("model", self.model) == self.model and self.weights != weights:
+                weights = self.weights
+                logprobs[start:] = scripted_logprobs(prompt, ids, str(weights))[start:]
+            if not spans or spans[-1]["version"] != self._label:
+                spans.append({"version": self._label, "start": start})
+            spans[-1]["end"] = min(end, len(ids))
+            return True
+
+        def choice_of(start, end, ending):
+            choice = _choice(ids[start:end], logprobs[start:end], ending)
+            if body.get("logprobs"):
+                choice["logprobs"]["top_logprobs"] = self._top_logprobs(body, choice["token_ids"])
+            return _as_generated(choice, spans if ending else None) if request.path == GENERATE else choice
+
         if body.get("stream"):
             response = web.StreamResponse(headers={"content-type": "text/event-stream"})
             await response.prepare(request)
             for at, token in enumerate(ids or [None]):
-                if not await self._step(reply.token_delay):
-                    await response.write(_event({"choices": [_choice([], [], "abort")]}))
+                if not await step(at, at + 1):
+                    await response.write(_event({"choices": [choice_of(at, at, "abort")]}))
                     return response
                 if at == reply.cut_after:
                     request.transport.close()
                     return response
                 last = at >= len(ids) - 1
-                choice = _choice(ids[at : at + 1], logprobs[at : at + 1], finish_reason if last else None)
-                choice["text"] = "" if token is None else self.tokenizer.decode([token])
-                choice["prompt_token_ids"] = None if at else prompt
-                if body.get("logprobs"):
-                    choice["logprobs"]["top_logprobs"] = self._top_logprobs(body, choice["token_ids"])
+                choice = choice_of(at, at + 1, finish_reason if last else None)
+                if request.path != GENERATE:
+                    choice["text"] = "" if token is None else self.tokenizer.decode([token])
+                    choice["prompt_token_ids"] = None if at else prompt
                 await response.write(_event({"choices": [choice]}))
             if (body.get("stream_options") or {}).get("include_usage"):
                 await response.write(_event({"choices": [], "usage": usage}))
             await response.write(b"data: [DONE]\n\n")
             return response
         for at in range(len(ids[: reply.cut_after]) if reply.token_delay else 1):
-            if not await self._step(reply.token_delay):
-                return _json({"choices": [_choice(ids[:at], logprobs[:at], "abort")]})
+            if not await step(at, at + 1 if reply.token_delay else len(ids)):
+                return _json({"choices": [choice_of(0, at, "abort")]})
         if reply.cut_after is not None:
             request.transport.close()
             return web.Response()
-        choice = _choice(ids, logprobs, finish_reason) | {"text": text, "prompt_token_ids": prompt}
-        if body.get("logprobs"):
-            choice["logprobs"]["top_logprobs"] = self._top_logprobs(body, ids)
+        choice = choice_of(0, None, finish_reason)
+        if request.path != GENERATE:
+            choice |= {"text": text, "prompt_token_ids": prompt}
         if body.get("prompt_logprobs") is not None:
             scores = await asyncio.to_thread(self._score, prompt, weights)
             pairs = zip(prompt[1:], scores, strict=True)
@@ -401,6 +443,18 @@ def _tokenizer(model):
 
 def _choice(ids, logprobs, finish_reason):
     return {"index": 0, "token_ids": ids, "logprobs": {"token_logprobs": logprobs}, "finish_reason": finish_reason}
+
+
+def _as_generated(choice, spans):
+    """A completion's choice in the shape of the generate route."""
+    content, tops = [], choice["logprobs"].get("top_logprobs")
+    for at, (token, logprob) in enumerate(zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=False)):
+        top = {int(name.removeprefix("token_id:")): value for name, value in tops[at].items()} if tops else {}
+        candidates = [
+            {"token_id": one, "logprob": value, "rank": 1} for one, value in (top or {token: logprob}).items()
+        ]
+        content.append({"token_id": token, "logprob": logprob, "rank": 1, "top_logprobs": candidates})
+    return choice | {"logprobs": {"content": content}, "weight_versions": spans}
 
 
 def _json(body, status=200):
