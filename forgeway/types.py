@@ -14,6 +14,19 @@ CANARY_FOLDER = "canary"
 LARGEST_REWARD = 1e12
 
 
+@dataclass(frozen=True, slots=True)
+class Routes:
+    """The experts that an engine chose for the tokens from `start` up to `stop` of a call's prompt and reply.
+
+    The call's bases hold those of the tokens before. A reply's last token has none: only a later call computes it.
+    """
+
+    start: int
+    stop: int
+    npy: bytes | None = field(default=None, repr=False)
+    """A NumPy file of (tokens, layers, k). None if `start` is `stop`."""
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Call:
     """One prompt and one sampled reply, as stored: only the tokens that no earlier call of its episode holds.
@@ -34,6 +47,7 @@ class Call:
     """Why the call is outside the loss. Its tokens may still be part of later prompts."""
     rewards: Mapping[str, float] = field(default_factory=dict)
     """Process rewards by name."""
+    routes: Routes | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -1,4 +1,5 @@
-"""A gateway's periodic tasks: keep its calls' episodes alive, expire idle ones, follow erasures, and log stalls.
+"""A gateway's periodic tasks: keep its calls' episodes alive, expire idle ones, follow erasures, drop spent routes, and
+log stalls.
 
 A task that fails is logged and runs again. An outage of the database is not counted as an agent's idleness.
 """
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 
 SWEEP_SECONDS = 0.5
 ERASURE_SECONDS = 1.0
+ROUTES_SECONDS = 2.0
 WATCH_SECONDS = 10.0
 STALL_SECONDS = 40.0
 
@@ -51,6 +53,7 @@ class BackgroundTasks:
             self._every(renewal, self._renew),
             self._every(WATCH_SECONDS, self._log_stalls),
             self._every(ERASURE_SECONDS, self._follow_erasures),
+            self._every(ROUTES_SECONDS, self._pool.routes.drop_spent),
             self._every(WATCH_SECONDS, self._log_silent_database),
         )
 

@@ -37,6 +37,7 @@ from .reports.diagnosis import COPIED_EPISODES, Diagnosis, Evidence, HeldOut
 from .reports.exclusions import TWO_MODELS_ADVICE, Exclusions, to_mend
 from .reports.records import Records, Selection
 from .reports.status import Status
+from .routes import StoredRoutes
 from .runs import RunLockRequest, Runs
 from .sft_data import Candidate, ImportedEpisode, SftData
 from .versions import Versions, is_pruned
@@ -79,6 +80,7 @@ class Pool:
         self.admission = Admission(context)
         self.episodes = Episodes(context)
         self.calls = Calls(context)
+        self.routes = StoredRoutes(context)
         self.faults = Faults(context)
         self.open_replies = OpenReplies(context)
         self.versions = Versions(context)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import asyncpg
 
 from .. import jsontext
-from ..types import PINNED_PREFIX, POLICY
+from ..types import PINNED_PREFIX, POLICY, Routes
 from .db import Part, retried
 from .errors import NotFound
 
@@ -109,6 +109,7 @@ class NewCall:
     seconds: float = 0.0
     queued_seconds: float = 0.0
     rewards: dict[str, float] = field(default_factory=dict)
+    routes: Routes | None = None
 
 
 EARLIER_CALL_COLUMNS = """
@@ -175,6 +176,10 @@ _STORE = """
 _ADD_REWARDS = """, rewards AS (
     INSERT INTO _rewards SELECT $1, name, reward FROM episode, unnest(${}::text[], ${}::float8[]) AS r(name, reward)
 )"""
+# A late call must not add any: a step that is taken again after a crash has to find the same routes.
+_ADD_ROUTES = """, routes AS (
+    INSERT INTO _routes SELECT $1, $2, ${}::int, ${}::int, ${}::bytea FROM episode WHERE state = 'open'
+)"""
 # A delivered reply ($29) replaces its episode's open replies. An undelivered one releases them for the client's retry.
 _ADD_OPEN_REPLY = """, replaced AS (
     DELETE FROM _tips USING episode WHERE episode_id = $2 AND $29
@@ -229,9 +234,10 @@ class Calls(Part):
         """Commit a call, and its episode if that may be new. Repeating it after a lost connection stores it once."""
         values = [*_values(call), self.is_policy(call.model), *(episode or ())]
         rewards = (list(call.rewards), list(call.rewards.values())) if call.rewards else None
+        routes = call.routes and (call.routes.start, call.routes.stop, call.routes.npy)
         # Each optional clause numbers its parameters from the end of those before it.
         more = ""
-        for clause, parameters in ((_ADD_REWARDS, rewards), (_ADD_OPEN_REPLY, open_reply)):
+        for clause, parameters in ((_ADD_REWARDS, rewards), (_ADD_ROUTES, routes), (_ADD_OPEN_REPLY, open_reply)):
             if parameters:
                 first = len(values) + 1
                 more += clause.format(*range(first, first + len(parameters)))

@@ -7,7 +7,7 @@ from operator import attrgetter
 from ... import jsontext
 from ...advantages import drop_reason, speeds
 from ...settings import RewardSettings, Settings
-from ...types import Call, Episode, Group
+from ...types import Call, Episode, Group, Routes
 from ..db import Transaction
 from .lineage import in_lineage_order
 
@@ -32,12 +32,18 @@ _EPISODES = """
     ) calls
     WHERE e.id = ANY(:episodes) AND e.state = 'scored' ORDER BY e.id
 """
+_ROUTES = "SELECT call_id, start, stop, npy FROM _routes WHERE episode_id = ANY(:episodes) AND npy IS NOT NULL"
 _TOKENS = "c.new_ids, c.completion_ids, c.logprobs"
 _NO_TOKENS = "'{}'::int[] AS new_ids, '{}'::int[] AS completion_ids, '{}'::real[] AS logprobs"
 
 
 async def load_episodes(
-    tx: Transaction, episode_ids: Sequence[str], *, tokens: bool = True, upstreams: Sequence[str] = ()
+    tx: Transaction,
+    episode_ids: Sequence[str],
+    *,
+    tokens: bool = True,
+    routes: bool = False,
+    upstreams: Sequence[str] = (),
 ) -> dict[str, Episode]:
     """The scored ones among these episodes, in the order of their ids. Each call holds only its new tokens.
 
@@ -46,8 +52,10 @@ async def load_episodes(
     calls: dict[str, list[Call]] = defaultdict(list)
     sql = _CALLS.format(tokens=_TOKENS if tokens else _NO_TOKENS)
     rows = await tx.all(sql, episodes=episode_ids, upstreams=list(upstreams))
+    routed = await tx.all(_ROUTES, episodes=episode_ids) if routes else []
+    routes_of = {row.call_id: Routes(row.start, row.stop, row.npy) for row in routed}
     for row in in_lineage_order(rows, attrgetter("id", "base_id")):
-        fields = {**row._asdict(), "rewards": row.rewards or {}}
+        fields = {**row._asdict(), "rewards": row.rewards or {}, "routes": routes_of.get(row.id)}
         calls[fields.pop("episode_id")].append(Call(**fields))
     episodes = await tx.all(_EPISODES, episodes=episode_ids)
     return {row.id: Episode(**row._asdict(), calls=calls[row.id]) for row in episodes}
@@ -60,7 +68,7 @@ async def load_group(tx: Transaction, group_id: str, *, tokens: bool = True) -> 
            FROM _groups WHERE id = :id""",
         id=group_id,
     )
-    episodes = await load_episodes(tx, row.members, tokens=tokens)
+    episodes = await load_episodes(tx, row.members, tokens=tokens, routes=tokens)
     return Group(id=group_id, position=row.position, task=row.task, domain=row.domain, episodes=[*episodes.values()])
 
 
