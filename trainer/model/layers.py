@@ -19,6 +19,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from ..tree.attention import current_forest
 from ..tree.fast_paths import canonical, compiled
 from ..tree.recompute import Store, checkpoint_keeping_attention, on_device, on_host
+from ..tree.routes import RowRoutes, current_routes, current_routes_by_tile, routed
 
 MLP_TILE = 8192
 """Tokens. A tile's products are still large enough to keep a GPU busy."""
@@ -77,10 +78,10 @@ class Layers:
 
     def recomputed(self, call: LayerCall, hidden: Tensor, store: Store) -> Any:
         """Run the layer under a checkpoint, which holds what it needs for backward in `store`."""
-        in_forest = current_forest()
+        in_forest, routes = current_forest(), current_routes()
 
         def run(hidden: Tensor) -> Any:
-            with in_forest():
+            with in_forest(), routed(routes):
                 return call(hidden)
 
         return checkpoint_keeping_attention(run, hidden, store, keep=self.keeps_attention)
@@ -111,14 +112,19 @@ class Layers:
             return self._run_block(block, *args, **kwargs)
         tokens = args[0].shape[-2]
         count = math.ceil(tokens / self.tile)
-        tiles = args[0].split([(tokens + index) // count for index in range(count)], dim=-2)  # as equal as can be
+        sizes = [(tokens + index) // count for index in range(count)]  # as equal as can be
         outputs = [
-            checkpoint(self._run_block, block, tile, use_reentrant=False, preserve_rng_state=False) for tile in tiles
+            checkpoint(partial(self._run_tile, block, routes), tile, use_reentrant=False, preserve_rng_state=False)
+            for tile, routes in zip(args[0].split(sizes, dim=-2), current_routes_by_tile(sizes), strict=True)
         ]
         if isinstance(outputs[0], Tensor):
             return torch.cat(outputs, dim=-2)
         # Some mixtures of experts also return their router's scores, which the layer drops.
         return torch.cat([output[0] for output in outputs], dim=-2), *outputs[0][1:]
+
+    def _run_tile(self, block: nn.Module, routes: RowRoutes | None, tile: Tensor) -> Any:
+        with routed(routes):
+            return self._run_block(block, tile)
 
 
 def _canonical(argument: Any) -> Any:

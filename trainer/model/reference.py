@@ -5,6 +5,7 @@ Invariant: scoring leaves the policy as it was, also when the reference is the p
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -32,6 +33,7 @@ class Reference:
     def logprobs(self, forest: Forest, max_tokens: int) -> Logprobs:
         """Those of the whole forest, on every rank. A teacher makes its own split, as it may not run on trees."""
         scorer = self._model.scorer
+        forest = replace(forest, routes=None)  # they are the policy's choice of experts, not the reference's
         try:
             parts = scorer.plan(forest, max_tokens, self._ranks.size)[self._ranks.rank]
         except ValueError as error:

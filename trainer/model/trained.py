@@ -23,6 +23,7 @@ from forgeway.errors import ForgewayError
 from forgeway.settings import TrainSettings
 
 from ..checkpoint.hf_files import AdapterFiles, ModelFiles
+from ..experts.replay import start_replay
 from ..ranks import Ranks
 from ..tree import Scorer
 from .calibration import Calibration
@@ -100,7 +101,7 @@ class TrainedModel(PlacedModel):
         with _nonzero_adapter(self.module):
             self._place()
             try:
-                self._tune(compile=on_gpu if train.compile == "auto" else train.compile)
+                self._tune(train, compile=on_gpu if train.compile == "auto" else train.compile)
             except ValueError as error:
                 raise ForgewayError(f"cannot train the model {source!r}: {error}") from None
         if not (half or on_gpu or self.layers.is_compiled):
@@ -109,11 +110,12 @@ class TrainedModel(PlacedModel):
             name: weight for name, weight in self.module.named_parameters() if weight.requires_grad
         }
 
-    def _tune(self, *, compile: bool) -> None:
+    def _tune(self, train: TrainSettings, *, compile: bool) -> None:
         """Check the model and each fast path, and measure what a token costs."""
         started = time.monotonic()
         with self.precision():
             self.scorer = Scorer(self.module, compile_head=compile)
+            self.replay = start_replay(self.module, self.config, self.scorer, train.routing_replay)
         calibration = Calibration(self.layers, self.scorer, self.precision, self.dtype)
         calibration.check_recomputation()
         if compile and self.scorer.layout == "tree":  # on rows, the batch size and the mask would multiply the graphs

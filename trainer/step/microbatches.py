@@ -6,7 +6,7 @@ The gradients of the micro-batches add up to the batch's, however it is split. E
 import gc
 import logging
 from collections import Counter
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 
 import torch
@@ -70,6 +70,8 @@ class Microbatches:
                 raise own_failure or failure  # only this rank's own still has its traceback
             for share in shares:
                 metrics.update(share)
+        if self._policy.replay:
+            return {**metrics, "replayed_fraction": batch.forest.routed_tokens / max(batch.forest.tokens, 1)}
         return dict(metrics)
 
     def _run_plan(
@@ -87,10 +89,12 @@ class Microbatches:
             batch = replace(batch, reference=self._reference.logprobs(batch.forest, largest))
 
         shares: list[dict[str, Tensor]] = []
+        of_own_rows: list[dict[str, Tensor]] = []
         failure = None
         for part, checkpointing in plan.parts[self._ranks.rank]:
             policy.layers.checkpointing = checkpointing
-            with policy.precision():
+            measuring = policy.replay.measuring(batch.forest, part, of_own_rows) if policy.replay else nullcontext()
+            with policy.precision(), measuring:
                 scores, top = score_with_top(policy.scorer, part) if draft else (policy.scorer.score(part), None)
             try:
                 d_logprobs, share = self._objective.share(batch, part, scores)
@@ -104,7 +108,7 @@ class Microbatches:
                 loss, share = draft.loss(part, top, sum(batch.forest.lengths))
                 self._backward(loss)
                 shares.append(share)
-        return [{name: value.item() for name, value in share.items()} for share in shares], failure
+        return [{name: value.item() for name, value in share.items()} for share in shares + of_own_rows], failure
 
     def _backward(self, loss: Tensor) -> None:
         if torch.is_grad_enabled():

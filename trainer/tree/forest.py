@@ -3,16 +3,20 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+from forgeway.mixture.npy import read_routes
 from forgeway.types import Call
 
 from .shape import NO_INTS, Ints, Shape
 from .trie import Prefix, Trie
 
 Pair = tuple[Sequence[int], Sequence[int]]
+NO_ROUTE = -1
 
 
 class Entry(NamedTuple):
@@ -31,13 +35,15 @@ class Forest:
     shape: Shape
     entries: tuple[Entry, ...]
     """Ordered by `last`. Every leaf is the `last` of some entry."""
+    routes: NDArray[np.int16] | None = None
+    """The experts that an engine chose, as (tokens, layers, k). A token for which none are known has `NO_ROUTE`."""
 
     @classmethod
     def from_calls(cls, calls: Iterable[Call]) -> "Forest":
         """Merge calls of any episodes, each after its base. Excluded calls get no entry."""
         trie = Trie()
         seen: dict[str, Prefix] = {}
-        trained = []
+        trained, sequences = [], []
         for call in calls:
             name = f"call {call.id}"
             if call.id in seen:
@@ -50,9 +56,10 @@ class Forest:
             completion = _ids(call.completion_ids, f"the completion of {name}")
             new_ids = _ids(call.new_ids, f"the prompt of {name}")
             seen[call.id] = base.first(call.base_tokens).extend(np.concatenate([new_ids, completion]))
+            sequences.append((call, seen[call.id]))
             if call.excluded is None and len(completion):
                 trained.append((_entry(call.id, name, seen[call.id], completion, call.temperature), seen[call.id]))
-        return cls._from_trie(trie, trained)
+        return cls._from_trie(trie, trained, sequences)
 
     @classmethod
     def from_pairs(cls, pairs: Iterable[Pair], temperatures: Sequence[float] | None = None) -> "Forest":
@@ -78,10 +85,13 @@ class Forest:
         return cls._from_trie(trie, trained)
 
     @classmethod
-    def _from_trie(cls, trie: Trie, trained: list[tuple[Entry, Prefix]]) -> "Forest":
+    def _from_trie(
+        cls, trie: Trie, trained: list[tuple[Entry, Prefix]], calls: Sequence[tuple[Call, Prefix]] = ()
+    ) -> "Forest":
         ids, positions = trie.flatten()
         entries = [entry._replace(last=whole.first(whole.length - 1).last_token()) for entry, whole in trained]
-        return cls(ids, Shape(positions), ()).only(entries)
+        shape = Shape(positions)
+        return cls(ids, shape, (), _merged_routes(shape, calls)).only(entries)
 
     def only(self, entries: Iterable[Entry]) -> "Forest":
         """The forest of just these entries."""
@@ -92,7 +102,8 @@ class Forest:
             previous, count = entry.last, count + len(paths[-1])
             kept.append(entry._replace(last=count - 1))
         tokens = np.concatenate(paths)
-        return Forest(self.ids[tokens], Shape(self.shape.positions[tokens]), tuple(kept))
+        routes = None if self.routes is None else self.routes[tokens]
+        return Forest(self.ids[tokens], Shape(self.shape.positions[tokens]), tuple(kept), routes)
 
     def parts(self, branch_sets: Iterable[Iterable[int]]) -> list["Forest"]:
         """A forest for each set of branches. An entry goes with the first branch that holds it."""
@@ -100,6 +111,11 @@ class Forest:
         for entry, branch in zip(self.entries, self.shape.branches_of(self._lasts()).tolist(), strict=True):
             entries[branch].append(entry)
         return [self.only(entry for branch in branches for entry in entries[branch]) for branches in branch_sets]
+
+    def owned_by(self, part: "Forest") -> Ints:
+        """The part's tokens that its entries are the first in this forest to need. In a split, each has one owner."""
+        added = dict(zip(self.keys, np.diff(self._lasts(), prepend=-1).tolist(), strict=True))
+        return np.concatenate([NO_INTS, *(part.shape.path(e.last, most=added[e.key]) for e in part.entries)])
 
     @property
     def keys(self) -> tuple[str, ...]:
@@ -113,6 +129,10 @@ class Forest:
     @property
     def tokens(self) -> int:
         return len(self.ids)
+
+    @cached_property
+    def routed_tokens(self) -> int:
+        return 0 if self.routes is None else int(np.count_nonzero(self.routes[:, 0, 0] != NO_ROUTE))
 
     @property
     def row_tokens(self) -> int:
@@ -141,6 +161,32 @@ def _entry(key: str, name: str, whole: Prefix, completion: Ints, temperature: fl
     if not (math.isfinite(temperature) and temperature > 0):
         raise ValueError(f"{name} has temperature {temperature}; it must be above 0")
     return Entry(key, completion, temperature, last=-1)
+
+
+def _merged_routes(shape: Shape, calls: Sequence[tuple[Call, Prefix]]) -> NDArray[np.int16] | None:
+    """Calls may have other routes for a token that they share, since they ran on other engines or versions.
+
+    The trained call that sampled the token comes first, then one whose prompt ends in it, and then the earliest call.
+    """
+    merged = None
+    claims = np.zeros(len(shape.positions), np.int8)
+    for call, whole in calls:
+        if call.routes is None or call.routes.npy is None:
+            continue
+        start, stop, experts = call.routes.start, call.routes.stop, read_routes(call.routes.npy)
+        if merged is None:
+            merged = np.full((len(claims), *experts.shape[1:]), NO_ROUTE, np.int16)
+        if not 0 <= start < stop <= whole.length or experts.shape != (stop - start, *merged.shape[1:]):
+            raise ValueError(f"the routes of call {call.id} do not fit its tokens, or the other calls' routes")
+        tokens = shape.path(whole.first(stop).last_token(), most=stop - start)
+        claim = np.ones(len(tokens), np.int8)
+        if call.excluded is None:
+            positions, prompt_length = shape.positions[tokens], whole.length - len(call.completion_ids)
+            claim[positions == prompt_length - 1] = 2
+            claim[positions >= prompt_length] = 3
+        wins = claim > claims[tokens]
+        merged[tokens[wins]], claims[tokens[wins]] = experts[wins], claim[wins]
+    return merged
 
 
 def _ids(given: Any, name: str) -> Ints:

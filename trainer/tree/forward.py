@@ -14,6 +14,7 @@ from .attention import BackendChoice, tree_layers
 from .forest import Forest
 from .head import Head, probe_logits
 from .patching import Unsupported, swapped
+from .routes import RowRoutes, routed
 from .shape import Ints, Shape
 
 
@@ -55,10 +56,11 @@ def run(
     decoder, device = decoder_of(model), device_of(model)
     ids, shape = (forest.ids, forest.shape) if forest.tokens else (np.zeros(2, np.int64), Shape(np.arange(2)))
     if method.attention is None:
-        rows = _rows(ids, shape)
+        rows, tokens = _rows(ids, shape, 0), _rows(np.arange(len(ids)), shape, -1)
         sources = shape.branches_of(sources) * rows.shape[1] + shape.positions[sources]
         arrays = {"input_ids": rows}
     else:
+        tokens = np.arange(len(ids))[None]
         # Without a padding mask, transformers would take each jump in the positions for the start of a packed row.
         arrays = {
             "input_ids": ids[None],
@@ -93,6 +95,7 @@ def run(
         output.logits = finish(head, states.flatten(0, 1).index_select(0, torch.from_numpy(sources).to(states.device)))
 
     with ExitStack() as stack, ExitStack() as head_swap:
+        stack.enter_context(routed(RowRoutes.of(forest, tokens, device)))
         if method.attention is not None:
             stack.enter_context(tree_layers(model, shape, method.attention))
         if method.chunked:
@@ -102,9 +105,9 @@ def run(
     return result
 
 
-def _rows(ids: Ints, shape: Shape) -> Ints:
+def _rows(values: Ints, shape: Shape, padding: int) -> Ints:
     """Padded on the right, where a causal model never looks, so that no mask is needed."""
-    rows = np.zeros((len(shape.stops), shape.lengths.max()), np.int64)
+    rows = np.full((len(shape.stops), shape.lengths.max()), padding, np.int64)
     for row, stop, length in zip(rows, shape.stops, shape.lengths, strict=True):
-        row[:length] = ids[shape.path(stop - 1)]
+        row[:length] = values[shape.path(stop - 1)]
     return rows
