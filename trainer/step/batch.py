@@ -42,7 +42,13 @@ class TrainBatch:
     @classmethod
     def from_groups(cls, groups: Sequence[Group], reward: RewardSettings, *, distills: bool = False) -> "TrainBatch":
         groups = [_excluding_bad_calls(group) for group in groups]
-        advantage_of = batch_advantages(groups, reward)
+        return cls.with_advantages(groups, batch_advantages(groups, reward), distills=distills)
+
+    @classmethod
+    def with_advantages(
+        cls, groups: Sequence[Group], advantage_of: Mapping[str, float], *, distills: bool
+    ) -> "TrainBatch":
+        """The calls that have an advantage must be those that are not excluded."""
         calls: list[Call] = []
         scales: dict[str, float] = {}
         for group in groups:
