@@ -1,37 +1,26 @@
-"""AdamW on this rank's shard of the trained weights, and the checkpoint files that hold the weights and the moments.
-
-Each rank writes one file. A tensor is its rows from all the files in turn, so any number of ranks can read them.
-"""
+"""AdamW on this rank's pieces of the trained weights. The moments are placed on the ranks as their weights are."""
 
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
-from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 from torch.optim.adamw import adamw
 
+from .checkpoint.pieces import box, copies, local
+from .checkpoint.state import UPDATES, load_state
 from .ranks import Ranks
 
 
-@dataclass(frozen=True)
-class Snapshot:
+class Snapshot(NamedTuple):
     """A copy in host memory, which later steps do not change."""
 
-    tensors: dict[str, Tensor]
-    updates: int
-
-    def write(self, folder: Path, ranks: Ranks) -> Path:
-        folder.mkdir(parents=True, exist_ok=True)
-        path = folder / f"rank-{ranks.rank:05}.safetensors"
-        save_file(self.tensors, path, metadata={"format": "pt", "updates": str(self.updates)})
-        return path
+    weights: dict[str, Tensor]
+    state: dict[str, Tensor] | None
+    """All that a checkpoint holds, the weights included. None if only the weights were copied."""
 
 
 class Optimizer:
@@ -39,45 +28,46 @@ class Optimizer:
         self, parameters: Mapping[str, Tensor], ranks: Ranks, *, max_grad_norm: float = 1.0, weight_decay: float = 0.0
     ) -> None:
         self._parameters = parameters
-        self._max_grad_norm = max_grad_norm
-        self._weight_decay = weight_decay
+        self.max_grad_norm = max_grad_norm
+        self.weight_decay = weight_decay
         self._ranks = ranks
-        self._means = {name: torch.zeros_like(_local(weight)) for name, weight in parameters.items()}
-        self._squares = {name: torch.zeros_like(mean) for name, mean in self._means.items()}
-        self._updates = 0
+        self._means = {name: torch.zeros_like(weight) for name, weight in parameters.items()}
+        self._squares = {name: torch.zeros_like(weight) for name, weight in parameters.items()}
+        self._updates = torch.zeros(1, dtype=torch.int64)
 
     def zero_grad(self) -> None:
         for weight in self._parameters.values():
             weight.grad = None
 
     def grad_norm(self) -> float:
-        gradients = [_local(weight.grad) for weight in self._parameters.values() if weight.grad is not None]
-        return math.hypot(*self._ranks.compute.gather(torch.nn.utils.get_total_norm(gradients).item()))
+        """A piece that several ranks hold counts once."""
+        by_copies = defaultdict(list)
+        for weight in self._parameters.values():
+            if weight.grad is not None:
+                by_copies[copies(weight, self._ranks)].append(local(weight.grad))
+        own = [torch.nn.utils.get_total_norm(some).item() / math.sqrt(count) for count, some in by_copies.items()]
+        return math.hypot(*self._ranks.compute.gather(math.hypot(*own)))
 
     def step(self, learning_rate: float, grad_norm: float) -> None:
-        rows = [
-            (_local(weight), torch.zeros_like(mean) if weight.grad is None else _local(weight.grad), mean, square)
-            for weight, mean, square in zip(
-                self._parameters.values(), self._means.values(), self._squares.values(), strict=True
-            )
-            if mean.numel()
-        ]
-        weights, gradients, means, squares = ([row[column] for row in rows] for column in range(4))
+        held = {name: weight for name, weight in self._parameters.items() if local(weight).numel()}
         device = self._ranks.device
         adamw(
-            weights,
-            gradients,
-            means,
-            squares,
+            [local(weight) for weight in held.values()],
+            [
+                torch.zeros_like(local(weight)) if weight.grad is None else local(weight.grad)
+                for weight in held.values()
+            ],
+            [local(self._means[name]) for name in held],
+            [local(self._squares[name]) for name in held],
             [],
-            [torch.full((), float(self._updates), device=device) for _ in rows],
+            [torch.full((), float(self._updates), device=device) for _ in held],
             fused=True,
-            grad_scale=torch.tensor(max(1.0, grad_norm / self._max_grad_norm), device=device),
+            grad_scale=torch.tensor(max(1.0, grad_norm / self.max_grad_norm), device=device),
             amsgrad=False,
             beta1=0.9,
             beta2=0.95,
             lr=learning_rate,
-            weight_decay=self._weight_decay,
+            weight_decay=self.weight_decay,
             eps=1e-15,
             maximize=False,
         )
@@ -86,63 +76,56 @@ class Optimizer:
 
     def forget(self) -> None:
         """Reset AdamW's moments. Those of one loss would otherwise set the size of the first steps on another."""
-        for moment in (*self._means.values(), *self._squares.values()):
-            moment.zero_()
-        self._updates = 0
+        for moment in (*self._means.values(), *self._squares.values(), self._updates):
+            local(moment).zero_()
 
-    def snapshot(self) -> Snapshot:
-        return Snapshot({key: rows.to("cpu", copy=True) for key, rows in self._state().items()}, self._updates)
+    def snapshot(self, *, checkpoint: bool = True) -> Snapshot:
+        if not checkpoint:
+            return Snapshot(_on_host(self._parameters), None)
+        state = _on_host(self._state())
+        return Snapshot({name: state[f"weight:{name}"] for name in self._parameters}, state)
 
     def read(self, folder: Path) -> None:
         """Raises `ValueError`, and changes nothing, if the files are of another shape of model."""
-        state = self._state()
-        with _opened(folder) as files:
-            if not files:
-                raise ValueError("it has no optimizer")
-            if odd := set(files[0].keys()) ^ set(state):
-                raise ValueError(f"only one of them has {min(odd)}")
-            shapes = {name: list(weight.shape) or [1] for name, weight in self._parameters.items()}
-            for name, shape in shapes.items():
-                pieces = [file.get_slice(f"weight:{name}").get_shape() for file in files]
-                if [sum(piece[0] for piece in pieces), *pieces[0][1:]] != shape:
-                    raise ValueError(f"{name} has another shape")
-            self._updates = int(files[0].metadata()["updates"])
-            for key, rows in state.items():
-                total = shapes[key.partition(":")[2]][0]
-                start = self._ranks.rank * math.ceil(total / self._ranks.size)  # as FSDP divides rows
-                rows.copy_(_rows(files, key, start, start + len(rows)))
+        load_state(folder, self._state(), self._ranks)
+
+    def align(self, stored: Iterable[tuple[str, Tensor]]) -> float:
+        """Move each weight as little as makes it round to the stored one, and return the largest move.
+
+        The stored tensors are whole. Those in FP32 are taken as they are. With a narrower type, the digits that it lacks
+        are kept where they can be, since they hold the last updates. Raises `ValueError` for another shape of model.
+        """
+        missing, largest = set(self._parameters), 0.0
+        for name, whole in stored:
+            if name not in missing:
+                raise ValueError(f"only one of them has {name}")
+            missing.remove(name)
+            weight = self._parameters[name]
+            if whole.shape != weight.shape:
+                raise ValueError(f"{name} has another shape")
+            if (own := local(weight)).numel():
+                aligned = _nearest_that_rounds_to(box(weight).of(whole).to(own.device), own)
+                largest = max(largest, (aligned - own).abs().max().item())
+                own.copy_(aligned)
+        if missing:
+            raise ValueError(f"only one of them has {min(missing)}")
+        return max(self._ranks.compute.gather(largest))
 
     def _state(self) -> dict[str, Tensor]:
-        weights = {name: _local(weight) for name, weight in self._parameters.items()}
-        kinds = {"weight": weights, "mean": self._means, "square": self._squares}
-        return {f"{kind}:{name}": rows for kind, tensors in kinds.items() for name, rows in tensors.items()}
+        kinds = {"weight": self._parameters, "mean": self._means, "square": self._squares}
+        state = {f"{kind}:{name}": each.detach() for kind, tensors in kinds.items() for name, each in tensors.items()}
+        return state | {UPDATES: self._updates}
 
 
-def read_weights(folder: Path) -> Iterator[tuple[str, Tensor]]:
-    """Whole weights, one at a time."""
-    with _opened(folder) as files:
-        for key in files[0].keys():  # noqa: SIM118 (it is no dict)
-            if key.startswith("weight:"):
-                yield key.removeprefix("weight:"), torch.cat([file.get_tensor(key) for file in files])
+def _on_host(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A DTensor keeps its mesh and its placements."""
+    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
 
 
-@contextmanager
-def _opened(folder: Path) -> Iterator[list[Any]]:
-    with ExitStack() as stack:
-        yield [stack.enter_context(safe_open(path, "pt")) for path in sorted(folder.glob("rank-*.safetensors"))]
+def _nearest_that_rounds_to(stored: Tensor, own: Tensor) -> Tensor:
+    def edge(toward: float) -> Tensor:
+        neighbour = stored.nextafter(torch.full_like(stored, toward))
+        return stored.float().lerp(neighbour.float(), 0.49)  # halfway might round to the neighbour
 
-
-def _rows(files: list[Any], key: str, start: int, stop: int) -> Tensor:
-    pieces = [torch.empty(0, *files[0].get_slice(key).get_shape()[1:])]
-    for file in files:
-        piece = file.get_slice(key)
-        count = piece.get_shape()[0]
-        if max(start, 0) < min(stop, count):
-            pieces.append(piece[max(start, 0) : min(stop, count)])
-        start, stop = start - count, stop - count
-    return torch.cat(pieces)
-
-
-def _local(tensor: Tensor) -> Tensor:
-    tensor = tensor.detach()
-    return torch.atleast_1d(tensor.to_local() if isinstance(tensor, DTensor) else tensor)  # type: ignore[no-any-return]
+    moved = own.nan_to_num().clamp(edge(-math.inf), edge(math.inf))
+    return torch.where(own.to(stored.dtype) == stored, own, moved)

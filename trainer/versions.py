@@ -63,7 +63,7 @@ class VersionStore:
             return
         self._progress.doing = f"loading version {version.version}"
         log.info("loading version %s of %s", version.version, self._pool.settings.model)
-        if version.path and (damage := await asyncio.to_thread(folders.damage, Path(version.path))):
+        if version.path and (damage := await asyncio.to_thread(folders.damage, Path(version.path), state=True)):
             await self._roll_back_to_intact_ancestor(version, damage)
             raise StartOver
         await self._all_ranks.load(version.path)
@@ -121,7 +121,7 @@ class VersionStore:
         may_use_base = Path(str(version.path)).is_dir()
         for ancestor in await self._pool.versions.ancestors(version.version):
             if ancestor.path:
-                usable = not await asyncio.to_thread(folders.damage, Path(ancestor.path))
+                usable = not await asyncio.to_thread(folders.damage, Path(ancestor.path), state=True)
             else:
                 may_use_base = may_use_base and not is_pruned(ancestor)
                 usable = may_use_base

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import torch
+import torch.distributed.checkpoint as dcp
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
@@ -21,7 +22,6 @@ from forgeway.settings import as_environment
 from forgeway.trainer.learner import Learner
 from forgeway.trainer.loop import train
 from forgeway.trainer.main import lead
-from forgeway.trainer.optimizer import read_weights
 from forgeway.trainer.rank_calls import AllRanks
 from forgeway.trainer.ranks import Ranks
 from forgeway.types import Call, Episode, Group
@@ -176,6 +176,21 @@ def rank_processes(count):
 
 async def exit_status(process):
     return await asyncio.to_thread(process.wait, 300)
+
+
+def read_state(folder):
+    """The whole tensors in a checkpoint's `state` folder, as torch's own reader joins them."""
+    reader = dcp.HuggingFaceStorageReader(str(folder))
+    entries = sorted(reader.read_metadata().state_dict_metadata.items())
+    state = {key: torch.empty(entry.size, dtype=entry.properties.dtype) for key, entry in entries}
+    dcp.load(state, storage_reader=reader, no_dist=True)
+    return state
+
+
+def read_weights(folder):
+    return [
+        (key.removeprefix("weight:"), each) for key, each in read_state(folder).items() if key.startswith("weight:")
+    ]
 
 
 def saved_weights(path):

@@ -168,7 +168,7 @@ async def test_a_rollback_during_a_step_withdraws_it_and_the_batch_starts_from_t
 
 
 def flip_a_bit(folder):
-    path = folder / "state" / "rank-00000.safetensors"
+    [path] = (folder / "state").iterdir()
     data = path.read_bytes()
     path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
 
@@ -199,9 +199,9 @@ def test_a_truncated_checksum_file_counts_as_damage(tmp_path, cut):
     for name in ("adapter_model.safetensors", "state/rank-00000.safetensors", "state/rank-00001.safetensors"):
         (tmp_path / name).write_text(name)
     folders.seal(tmp_path, {})
-    assert folders.damage(tmp_path) is None
+    assert folders.damage(tmp_path, state=True) is None
     (tmp_path / "SHA256SUMS").write_text((tmp_path / "SHA256SUMS").read_text()[:cut])
-    assert folders.damage(tmp_path)
+    assert folders.damage(tmp_path, state=True)
 
 
 async def test_a_full_disk_is_reported_and_waited_out_without_blaming_the_batch(filled, undisturbed, monkeypatch):

@@ -11,7 +11,6 @@ from torch._dynamo.utils import counters
 from forgeway.errors import ForgewayError
 from forgeway.settings import RewardSettings
 from forgeway.trainer.learner import Learner
-from forgeway.trainer.optimizer import read_weights
 from forgeway.trainer.ranks import Ranks
 from forgeway.trainer.step.batch import TrainBatch
 from forgeway.up.ports import free_port
@@ -21,6 +20,7 @@ from tests.support.training import (
     exit_status,
     random_group,
     rank_processes,
+    read_weights,
     rows,
     run_trainer,
     save_byte_model,

@@ -52,8 +52,8 @@ async def test_it_lowers_the_held_out_loss_from_the_best_episodes_and_rl_goes_on
     assert float(after) < 0.9 * float(before)
     used = "SELECT reward, count(*) FROM episodes WHERE metadata ->> 'sft_version' = '1' GROUP BY 1"
     assert await rows(pool, used) == [(1, 8)]
-    state = new_learner(pool.settings, (await pool.versions.newest()).path).optimizer.snapshot()
-    assert not any(rows.any() for key, rows in state.tensors.items() if not key.startswith("weight:"))
+    state = new_learner(pool.settings, (await pool.versions.newest()).path).optimizer.snapshot().state
+    assert not any(rows.any() for key, rows in state.items() if not key.startswith("weight:"))
 
     await add_group(pool, random_group(0))
     await run_trainer(pool.settings, max_steps=1)

@@ -60,15 +60,19 @@ def seal(folder: Path, synced: Mapping[Path, str]) -> None:
     _fsync(folder.parent)
 
 
-def damage(folder: Path) -> str | None:
-    """What is wrong with a committed folder, if anything."""
+def damage(folder: Path, *, state: bool = False) -> str | None:
+    """What is wrong with the files that engines load, if anything. With `state`, the folder must be a checkpoint too."""
     try:
         if not folder.is_dir():
             return "the folder is missing"
-        lines = (folder / CHECKSUMS).read_text(errors="replace").replace("\0", "?").splitlines()
-        expected = {folder / line[66:]: line[:64] for line in lines}
-        if not any(path.parent.name == STATE for path in expected) or {*(folder / STATE).glob("rank-*")} - {*expected}:
+        expected = _listed(folder, state=state)
+        if not any(path.parent == folder and path.suffix == ".safetensors" for path in expected):
             return f"{CHECKSUMS} is incomplete"
+        if state:
+            # Every file in there would be read, so none may go unchecked.
+            state_files = {*(folder / STATE).rglob("*.safetensors")}
+            if not state_files or not state_files <= expected.keys():
+                return f"its {STATE} folder is missing, or {CHECKSUMS} is incomplete"
         with ThreadPoolExecutor() as threads:
             found = dict(zip(expected, threads.map(_checksum, expected), strict=True))
     except PermissionError as error:
@@ -76,6 +80,12 @@ def damage(folder: Path) -> str | None:
     except OSError as error:
         return f"{Path(error.filename or folder).name} cannot be read ({error.strerror})"
     return next((f"{path.name} fails its checksum" for path in expected if found[path] != expected[path]), None)
+
+
+def _listed(folder: Path, *, state: bool) -> dict[Path, str]:
+    """The folder's checksums. Without `state`, only those of what engines load."""
+    lines = (folder / CHECKSUMS).read_text(errors="replace").replace("\0", "?").splitlines()
+    return {folder / line[66:]: line[:64] for line in lines if state or not line[66:].startswith(f"{STATE}/")}
 
 
 def _checksum(path: Path) -> str:
