@@ -1,10 +1,10 @@
 """Do two domains that are trained together both improve? Every batch mixes them."""
 
-import asyncio
 import random
-from statistics import fmean
 
-from lab import HELD_OUT, TRAINING, lab, parse_arguments
+from items import HELD_OUT, TRAINING
+from lab import chat, lab
+from study import parse_arguments, run_study, table
 
 
 def record(words, rng):
@@ -21,38 +21,38 @@ def last_word(words, rng):
     return {"domain": "last_word", "prompt": f"{', '.join(chosen)}. Last word?", "answer": chosen[-1]}
 
 
+DOMAINS = {"record": record, "last_word": last_word}
 WORKED_EXAMPLES = {
     "record": ("pens 41, hats 17, keys 30. How many hats?", "17"),
     "last_word": ("pens, hats, keys. Last word?", "keys"),
 }
 
 
-async def agent(client, task):
+async def rollout(task, episode):
     question, answer = WORKED_EXAMPLES[task["domain"]]
     turns = [("system", "Answer briefly."), ("user", question), ("assistant", answer), ("user", task["prompt"])]
-    messages = [{"role": role, "content": content} for role, content in turns]
-    reply = await client.chat.completions.create(model="policy", messages=messages, max_tokens=5)
-    reply_text = reply.choices[0].message.content or ""
-    return {"reward": float(reply_text.strip(" .") == task["answer"])}
+    reply = await chat(episode, [{"role": role, "content": content} for role, content in turns], max_tokens=5)
+    return {"reward": float((reply.content or "").strip(" .") == task["answer"])}
 
 
-def success_rate(results):
-    return fmean(result["reward"] for result in results)
+def run(settings, seed, options):
+    rng = random.Random(seed)
+    held_out = {name: [draw(HELD_OUT, rng) for _ in range(options.held_out)] for name, draw in DOMAINS.items()}
+    training = [draw(TRAINING, rng) for _ in range(options.groups // len(DOMAINS)) for draw in DOMAINS.values()]
+    with lab(settings, seed) as forge:
+        before = {name: forge.evaluate(tasks, rollout)["reward"] for name, tasks in held_out.items()}
+        forge.train(training, rollout)
+        after = {name: forge.evaluate(tasks, rollout)["reward"] for name, tasks in held_out.items()}
+    return {"before": before, "after": after}
 
 
-async def main():
-    options = parse_arguments(__doc__, groups=48)
-    domains = (record, last_word)
-    for seed in options.seeds:
-        rng = random.Random(seed)
-        held_out = [[draw(HELD_OUT, rng) for _ in range(options.held_out)] for draw in domains]
-        async with lab(agent, seed) as run:
-            before = [await run.evaluate(tasks) for tasks in held_out]
-            await run.train([domains[index % 2](TRAINING, rng) for index in range(options.groups)])
-            after = [await run.evaluate(tasks) for tasks in held_out]
-        for draw, old, new in zip(domains, before, after, strict=True):
-            was, now = success_rate(old), success_rate(new)
-            print(f"seed {seed}, {draw.__name__}: held-out success {was:.0%} before, {now:.0%} after", flush=True)
+def report(results):
+    rows = [
+        [seed, *(f"{run['before'][name]:.0%} → {run['after'][name]:.0%}" for name in DOMAINS)]
+        for seed, run in results["mixed"].items()
+    ]
+    return table(["Seed", "Find a number by its name", "Pick the last word"], rows)
 
 
-asyncio.run(main())
+if __name__ == "__main__":
+    print(report(run_study("domains", {"mixed": {}}, run, parse_arguments(__doc__, groups=48, seeds=(0, 1, 2)))))

@@ -4,18 +4,16 @@ Like most real agents, this one lets the model try again, so the outcome says li
 the same checks, but the first gives them a weight of 0.
 """
 
-import asyncio
 import random
 
-from lab import TRAINING, asks_for, lab, parse_arguments, tool, worked_example
+from items import TRAINING, asks_for, tool, worked_example
+from lab import chat, lab
+from study import parse_arguments, run_study, table
 
 TRIES = 3
 PROMPT = [{"role": "system", "content": "Use the tool."}, *worked_example("stock", "pens")]
-REWARD = """
-[reward]
-process_weight = {weight}
-checks = {{ malformed_tool_call = 1.0, invalid_tool_call = 1.0 }}
-"""
+CHECKS = {"reward.checks.malformed_tool_call": 1.0, "reward.checks.invalid_tool_call": 1.0}
+ARMS = {"no-penalty": {"reward.process_weight": 0.0}, "penalty": {"reward.process_weight": 1.0}}
 BY_THIRD = """
 SELECT avg(malformed::int) AS malformed, avg(invalid::int) AS invalid, avg(reward) AS success
 FROM (
@@ -27,31 +25,31 @@ FROM (
 """
 
 
-async def agent(client, task):
+async def rollout(task, episode):
     messages = [*PROMPT, {"role": "user", "content": task["prompt"]}]
     for _ in range(TRIES):
-        reply = await client.chat.completions.create(
-            model="policy", messages=messages, tools=[tool("stock")], max_tokens=32
-        )
-        calls = reply.choices[0].message.tool_calls or ()
-        if any(call.function.name == "stock" and asks_for(call, task["item"]) for call in calls):
+        reply = await chat(episode, messages, tools=[tool("stock")], max_tokens=32)
+        if any(call.function.name == "stock" and asks_for(call, task["item"]) for call in reply.tool_calls or ()):
             return {"reward": 1.0}
     return {"reward": 0.0}
 
 
-async def main():
-    options = parse_arguments(__doc__, groups=18)
-    for seed in options.seeds:
-        for weight in (0.0, 1.0):
-            items = random.Random(seed).choices(TRAINING, k=options.groups)
-            async with lab(agent, seed, REWARD.format(weight=weight)) as run:
-                await run.train([{"prompt": f'Find "{item}".', "item": item} for item in items])
-                thirds = run.sql(BY_THIRD)
-            shares = []
-            for measure in ("malformed", "invalid", "success"):
-                by_third = ", ".join(f"{float(third[measure]):.0%}" for third in thirds)
-                shares.append(f"{measure} {by_third}")
-            print(f"seed {seed}, process_weight {weight}, by third of the run:", "; ".join(shares), flush=True)
+def run(settings, seed, options):
+    items = random.Random(seed).choices(TRAINING, k=options.groups)
+    with lab(CHECKS | settings, seed) as forge:
+        forge.train([{"prompt": f'Find "{item}".', "item": item} for item in items], rollout)
+        return {"thirds": forge.sql(BY_THIRD)}
 
 
-asyncio.run(main())
+def report(results):
+    measures = ("malformed", "invalid", "success")
+    rows = [
+        [arm, seed, *(", ".join(f"{third[measure]:.0%}" for third in run["thirds"]) for measure in measures)]
+        for arm, runs in results.items()
+        for seed, run in runs.items()
+    ]
+    return table(["Arm", "Seed", "Malformed calls, by third of the run", "Invalid calls", "Success"], rows)
+
+
+if __name__ == "__main__":
+    print(report(run_study("format", ARMS, run, parse_arguments(__doc__, groups=18, seeds=(0, 1, 2)))))

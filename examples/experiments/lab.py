@@ -1,144 +1,136 @@
-"""What the experiments share: starting Forgeway for one run, training on a list of tasks, and evaluating."""
+"""One run of a study: a Forgeway of its own, which starts from the published weights and is deleted afterwards.
 
-import argparse
-import asyncio
+Invariant: a run in which an episode ended in an error gives no figures, because they would leave that episode out.
+"""
+
 import json
 import os
 import socket
 import subprocess
 import sys
 import tempfile
-from contextlib import asynccontextmanager
+import threading
+from contextlib import contextmanager
 from pathlib import Path
+from statistics import fmean
 
 from openai import AsyncOpenAI
 
-from forgeway import AsyncClient
+import forgeway
 
 FORGEWAY = [sys.executable, "-m", "forgeway"]
-SETTINGS = """
-[gateway]
-port = {port}
-[window]
-capacity = 4
-fraction = 0.5
-[train]
-groups_per_step = 3
-flush_seconds = 1
-learning_rate = 4e-4
-seed = {seed}
+DEFAULTS = {
+    "window.capacity": 4,
+    "window.fraction": 0.5,
+    "window.group_size": 8,
+    "train.groups_per_step": 3,
+    "train.flush_seconds": 1,
+    "train.learning_rate": 4e-4,
+}
+STEPS = """
+SELECT step, round(extract(epoch FROM created_at - (SELECT min(created_at) FROM groups WHERE split = 'train')), 1) AS at,
+       {metrics}
+FROM steps ORDER BY step
 """
-# The last sixteen are held out.
-WORDS = """apples pears lemons onions carrots eggs candles towels pillows plates spoons forks cups bowls bottles boxes
-chairs tables lamps clocks books pencils rulers stamps nails screws bricks ropes buckets brushes shirts socks
-oranges peaches potatoes blankets knives jars desks mirrors notebooks envelopes bolts ladders jackets scarves whistles
-batteries""".split()  # noqa: SIM905
-TRAINING, HELD_OUT = WORDS[:-16], WORDS[-16:]
+GROUPS = """
+SELECT g.domain, g.step, avg(e.reward) AS reward
+FROM groups g JOIN episodes e ON e.group_id = g.id WHERE g.split = 'train'
+GROUP BY g.position, g.domain, g.step ORDER BY g.position
+"""
+
+_client = AsyncOpenAI(api_key="each episode has its own")
 
 
-def parse_arguments(description, groups):
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--groups", type=int, default=groups, help="groups of 8 episodes to train on, in each run")
-    parser.add_argument("--held-out", type=int, default=64, help="episodes in an evaluation")
-    return parser.parse_args()
-
-
-def tool(name):
-    parameters = {"type": "object", "properties": {"item": {"type": "string"}}, "required": ["item"]}
-    return {"type": "function", "function": {"name": name, "parameters": parameters}}
-
-
-def worked_example(name, item):
-    """Messages that show one use of the tool. A model this small makes no tool call without them."""
-    call = {"id": item, "type": "function", "function": {"name": name, "arguments": json.dumps({"item": item})}}
-    return [
-        {"role": "user", "content": f'Find "{item}".'},
-        {"role": "assistant", "tool_calls": [call]},
-        {"role": "tool", "tool_call_id": item, "content": "ok"},
-    ]
-
-
-def asks_for(call, item):
-    try:
-        return json.loads(call.function.arguments) == {"item": item}
-    except ValueError:
-        return False
+async def chat(episode, messages, **options):
+    """Calls the policy, and returns the message of its reply."""
+    client = _client.with_options(base_url=episode.base_url, api_key=episode.api_key)
+    completion = await client.chat.completions.create(model=episode.model, messages=messages, **options)
+    return completion.choices[0].message
 
 
 class Lab:
-    """A running Forgeway and the agent that it trains.
+    """A running Forgeway. Tasks and rollout functions are those of `forgeway.train`, but a rollout must be async."""
 
-    A task is a dict with a `prompt` and perhaps a `domain`. `agent(client, task)` returns a dict with a `reward`.
-    """
+    def __init__(self, config, settings):
+        self.config = config
+        self._episodes_in_window = settings["window.capacity"] * settings["window.group_size"]
 
-    def __init__(self, forge, openai, folder, agent):
-        self._forge = forge
-        self._openai = openai
-        self._folder = folder
-        self._agent = agent
+    def train(self, tasks, rollout):
+        """Plays one group of each task, and returns when the last one has been trained on."""
+        result = forgeway.train(_numbered(tasks), rollout, concurrency=self._episodes_in_window, config=self.config)
+        _refuse_errors(result.errors)
 
-    async def train(self, tasks):
-        async with asyncio.TaskGroup() as running:
-            for task in tasks:
-                group = await self._forge.open_group(task["prompt"], domain=task.get("domain"))  # waits for room
-                for episode in group.episodes:
-                    running.create_task(self._run_episode(episode, task))
-        await self._wait_for_training(group)
+    def evaluate(self, tasks, rollout, *, version="live", samples=1, concurrency=64):
+        """The mean of the `reward`, and of each number in the `metadata` that the rollout returns with it."""
+        episodes = []
 
-    async def _wait_for_training(self, last_group):
-        while True:
-            status = await self._forge.status()
-            queue_is_empty = status["head"] > last_group.position
-            if queue_is_empty and status["version"] == status["newest_version"]:
-                return
-            await asyncio.sleep(0.2)
+        async def recorded(task, episode):
+            returned = await rollout(task, episode)
+            episodes.append({"reward": returned["reward"], **returned.get("metadata", {})})
+            return returned
 
-    async def evaluate(self, tasks, at_once=64):
-        """Runs each task once on the live version, without training."""
-        room = asyncio.Semaphore(at_once)
+        (result,) = forgeway.evaluate(
+            _numbered(tasks), recorded, versions=[version], samples=samples, concurrency=concurrency, config=self.config
+        )
+        _refuse_errors(result.errors)
+        return {name: round(fmean(episode[name] for episode in episodes), 4) for name in episodes[0]}
 
-        async def evaluate_one(task):
-            async with room:
-                group = await self._forge.open_group(task["prompt"], domain=task.get("domain"), size=1, split="eval")
-                return await self._run_episode(group.episodes[0], task)
+    def steps(self, *metrics):
+        """Each step's number, these of its metrics, and `at`: the seconds from the first group to its commit."""
+        columns = ", ".join(f"round((metrics ->> '{name}')::numeric, 4) AS {name}" for name in metrics)
+        return self.sql(STEPS.format(metrics=columns))
 
-        return await asyncio.gather(*map(evaluate_one, tasks))
+    def groups(self):
+        """The training groups in the order of their admission. The `step` of one that was dropped is None."""
+        return self.sql(GROUPS)
 
     def sql(self, query):
-        return json.loads(subprocess.check_output([*FORGEWAY, "sql", "--format", "json", query], cwd=self._folder))
+        return json.loads(self.command("sql", "--format", "json", query))
 
-    async def _run_episode(self, episode, task):
-        client = self._openai.with_options(base_url=episode.base_url, api_key=episode.api_key)
-        result = await self._agent(client, task)
-        await episode.finish(reward=result["reward"])
-        return result
+    def command(self, *arguments):
+        """Runs a `forgeway` command on this run, and returns what it prints."""
+        return subprocess.check_output([*FORGEWAY, *arguments, "--config", self.config], text=True)
 
 
-@asynccontextmanager
-async def lab(agent, seed, settings=""):
-    """Runs `forgeway up` on the published weights, in a temporary folder."""
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        port = spare.getsockname()[1]
+@contextmanager
+def lab(settings, seed):
+    """Runs `forgeway up` in a temporary folder. `settings` has dotted keys, as `--set` does."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder).chmod(0o755)  # for root, Postgres runs as another user
-        Path(folder, "forgeway.toml").write_text(SETTINGS.format(port=port, seed=seed) + settings)
-        key = os.urandom(16).hex()
-        up = await asyncio.create_subprocess_exec(
-            *FORGEWAY, "up", cwd=folder, env=os.environ | {"FORGEWAY_ADMIN_KEY": key}, stdout=subprocess.PIPE
-        )
-        try:
-            async for line in up.stdout:
-                if line.startswith(b"Forgeway is serving"):
-                    break
-            else:
-                raise SystemExit(await up.wait())
-            # Keep reading its output, or it would block once the pipe is full.
-            logs = asyncio.create_task(up.stdout.read())
-            async with AsyncClient(f"http://127.0.0.1:{port}", key) as forge, AsyncOpenAI(api_key="none") as openai:
-                yield Lab(forge, openai, folder, agent)
-            logs.cancel()
-        finally:
-            if up.returncode is None:
-                up.terminate()
-                await up.wait()
+        own = {"home": f"{folder}/home", "gateway.port": _free_port(), "train.seed": seed}
+        settings = DEFAULTS | settings | own
+        config = Path(folder, "forgeway.toml")
+        config.write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in settings.items()))
+        with _serving(config):
+            yield Lab(config, settings)
+
+
+@contextmanager
+def _serving(config):
+    # The engine and the trainer work at the same time, on tensors that are too small to gain from more threads.
+    environment = {"OMP_NUM_THREADS": "1"} | os.environ
+    up = subprocess.Popen([*FORGEWAY, "up", "--config", config], env=environment, stdout=subprocess.PIPE, text=True)
+    try:
+        if not any(line.startswith("Forgeway is serving") for line in up.stdout):
+            raise SystemExit(up.wait())
+        # Keep reading its output, or it would block once the pipe is full.
+        threading.Thread(target=up.stdout.read, daemon=True).start()
+        yield
+    finally:
+        up.terminate()
+        up.wait()
+
+
+def _free_port():
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        return spare.getsockname()[1]
+
+
+def _numbered(tasks):
+    """A study may draw the same task twice, and only an id tells the two apart."""
+    return [{"id": str(index), **task} for index, task in enumerate(tasks)]
+
+
+def _refuse_errors(count):
+    if count:
+        raise SystemExit(f"{count} episodes ended in an error, so this run is not saved; see the lines above")
