@@ -26,7 +26,7 @@ import torch
 from torch._dynamo.utils import calculate_time_spent, counters
 
 from benchmarks import step_rows
-from benchmarks.step_shapes import FULL_WEIGHTS, SHAPES, random_decoder, save_byte_tokenizer, useful_flops
+from benchmarks.step_shapes import FULL_WEIGHTS, SHAPES, random_decoder, save_weightless_model, useful_flops
 from benchmarks.tree_steps import peak_bytes
 from benchmarks.tree_workloads import SYNTHETIC, synthetic, tau_bench
 from forgeway.errors import ForgewayError
@@ -69,7 +69,7 @@ def build_learner(options, folder):
         use_expandable_segments()
         device = torch.device("cuda", 0)
         train["gpu_memory_fraction"] = min(1, options.gpu_memory * 2**30 / torch.cuda.mem_get_info()[1])
-    save_byte_tokenizer(folder)
+    save_weightless_model(folder, options.shape)
     settings = Settings(model=folder, home=folder, train=train)
     return Learner(settings, Ranks(device), load=lambda _, dtype: random_decoder(options.shape, dtype, device))
 

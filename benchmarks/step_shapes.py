@@ -1,6 +1,7 @@
 """The shapes of published models, built with random weights, and the useful work of a step on them."""
 
 import torch
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -52,8 +53,10 @@ def random_decoder(shape, dtype, device):
         return AutoModelForCausalLM.from_config(config, dtype=dtype)
 
 
-def save_byte_tokenizer(folder):
-    """The trainer wants a tokenizer for the short text whose logprobs identify a version."""
+def save_weightless_model(folder, shape):
+    """The trainer reads a checkpoint's config and names, and tokenizes the text whose logprobs identify a version."""
+    AutoConfig.for_model(**SHAPES[shape]).save_pretrained(folder)
+    save_file({}, f"{folder}/model.safetensors")
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()

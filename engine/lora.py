@@ -15,9 +15,11 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from forgeway.errors import ForgewayError
+from forgeway.hub.checkpoint import adapter_names
 
 _KEY = re.compile(r"(?:base_model\.model\.)?(?P<layer>.+)\.lora_[AB]\.weight")
 
@@ -49,7 +51,7 @@ def use_adapter(adapter: Adapter | None) -> Iterator[None]:
         _active_adapter.reset(token)
 
 
-def read_adapter(path: Path, model: nn.Module) -> Adapter:
+def read_adapter(path: Path, model: PreTrainedModel) -> Adapter:
     """Every tensor must match a layer: a partly applied adapter would be a policy that was never trained."""
     try:
         config = json.loads((path / "adapter_config.json").read_bytes())
@@ -64,6 +66,7 @@ def read_adapter(path: Path, model: nn.Module) -> Adapter:
         if config.get(option):
             raise ForgewayError(f"the adapter in {path} uses {option}; the built-in engine serves plain LoRA only")
 
+    tensors = {name: tensors[key] for key, name in adapter_names(model, tensors).items()}
     modules = dict(model.named_modules())
     layers = {}
     for key in tensors:

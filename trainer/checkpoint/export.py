@@ -1,22 +1,27 @@
 """Exports a version's weights, without the optimizer's state, to a folder of the user's.
 
 The files are written to a staging folder and then moved, so a failed export leaves no partial model behind.
+A model is written a file at a time, in the layout of the checkpoint that it was trained from.
 """
 
 import secrets
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from peft import PeftModel
+from peft import LoraConfig
 from safetensors import SafetensorError
 from transformers.utils.logging import disable_progress_bar
 
 from forgeway.errors import ForgewayError
-from forgeway.hub import load_decoder, load_tokenizer
+from forgeway.hub import load_text_config, load_tokenizer
+from forgeway.hub.checkpoint import Checkpoint, Weights
 from forgeway.types import Version
 
 from . import folders
+from .hf_files import AdapterFiles, ModelFiles, Update
+from .model_folder import copy_companion_files, read_config, write_model
 
 
 def export_weights(model: str, version: Version, to: Path, *, merge: bool, dtype: str) -> str:
@@ -47,16 +52,39 @@ def export_weights(model: str, version: Version, to: Path, *, merge: bool, dtype
 
 
 def _write(model: str, version: Version, folder: Path, merge: bool, dtype: torch.dtype) -> str:
-    load_tokenizer(model).save_pretrained(folder)
-    is_adapter = version.path is not None and version.lora_rank > 0
-    if version.path and not (is_adapter and merge):
-        for file in Path(version.path).iterdir():
+    if version.path is None:
+        _write_merged(Checkpoint(model), {}, folder, dtype)
+    elif not version.lora_rank:
+        _write_full_weights(model, Path(version.path), folder)
+    else:
+        files = AdapterFiles(LoraConfig.from_pretrained(version.path), model)
+        if not merge:
+            files.write(folder, files.read(Path(version.path)))
+            load_tokenizer(model).save_pretrained(folder)
+            return f"a PEFT adapter for {model}"
+        _write_merged(files.checkpoint, files.updates(Path(version.path)), folder, dtype)
+    return "a Hugging Face model"
+
+
+def _write_merged(base: Checkpoint, updates: Mapping[str, Update], folder: Path, dtype: torch.dtype) -> None:
+    parameters = dict(base.skeleton.named_parameters(remove_duplicate=False))
+
+    def merged() -> Weights:
+        for name, weight in base.read():
+            if name in updates:
+                weight = weight.float() + updates[name]()  # in float32, so that the sum is rounded only once
+            yield name, weight.to(dtype) if name in parameters else weight
+
+    write_model(folder, base, merged(), dtype)
+
+
+def _write_full_weights(model: str, version: Path, folder: Path) -> None:
+    if read_config(str(version))["model_type"] == read_config(model)["model_type"]:
+        for file in version.iterdir():
             if file.is_file() and file.name != folders.CHECKSUMS:
                 shutil.copyfile(file, folder / file.name)
-        return f"a PEFT adapter for {model}" if is_adapter else "a Hugging Face model"
-    # Merge in float32, so that the weights are rounded only once.
-    decoder = load_decoder(model, torch.float32)
-    if version.path:
-        decoder = PeftModel.from_pretrained(decoder, version.path).merge_and_unload()
-    decoder.to(dtype).save_pretrained(folder, max_shard_size="5GB")
-    return "a Hugging Face model"
+        copy_companion_files(model, folder)
+    else:  # release 0.1.0 stored a text model without its wrapper
+        decoder = Checkpoint(str(version)).skeleton.to(load_text_config(str(version)).dtype)
+        files = ModelFiles(decoder, model)
+        files.write(folder, files.read(version))

@@ -1,52 +1,110 @@
-"""The files of a version that engines and PEFT load. They are written from a copy, never from the training model."""
+"""The files of a version that engines and PEFT load. They are written from a copy, never from the training model.
+
+Invariants:
+- `write` takes the trainer's names and stores the base checkpoint's own, which are the only ones that engines know.
+- `read` is the reverse of `write`. It also takes the names that release 0.1.0 stored.
+"""
 
 import copy
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from peft import LoraConfig
-from safetensors.torch import save_file
+from peft.tuners.tuners_utils import check_target_module_exists
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
-from forgeway.hub import load_tokenizer
+from forgeway.hub.checkpoint import Checkpoint, Weights, adapter_names
+from forgeway.hub.wrappers import PEFT_PREFIX
 
-Weights = Iterable[tuple[str, Tensor]]
+from .model_folder import write_model
+
+Update = Callable[[], Tensor]
+"""Computes what an adapter adds to one weight."""
+
+_ADAPTER_FILE = "adapter_model.safetensors"
 
 
 class AdapterFiles:
-    def __init__(self, config: LoraConfig) -> None:
+    def __init__(self, config: LoraConfig, source: str) -> None:
+        self.checkpoint = Checkpoint(source)
+        self.scale = config.lora_alpha / config.r
         self._config = copy.deepcopy(config)
         self._config.inference_mode = True
-        self.scale = config.lora_alpha / config.r
+        if self.checkpoint.is_wrapped:
+            self._config.target_modules = _targets_in_wrapper(config, self.checkpoint.skeleton)
 
     def of_rank_one(self) -> "AdapterFiles":
         """The files of an adapter of the same layers, with the same scale."""
         config: Any = copy.deepcopy(self._config)
         config.r, config.lora_alpha = 1, self.scale
-        return AdapterFiles(config)
+        files = copy.copy(self)
+        files._config = config
+        return files
 
     def write(self, folder: Path, weights: Weights) -> None:
         tensors = {name.removesuffix(".default.weight") + ".weight": weight for name, weight in weights}
-        save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+        stored = {self.checkpoint.adapter_key(name): tensor for name, tensor in tensors.items()}
+        save_file(stored, folder / _ADAPTER_FILE, metadata={"format": "pt"})
         self._config.save_pretrained(str(folder))
+
+    def read(self, folder: Path) -> Iterator[tuple[str, Tensor]]:
+        stored = load_file(folder / _ADAPTER_FILE)
+        for key, name in adapter_names(self.checkpoint.skeleton, stored).items():
+            yield name.removesuffix(".weight") + ".default.weight", stored[key]
+
+    def updates(self, folder: Path) -> dict[str, Update]:
+        """By the name of each weight of the decoder that the adapter in this folder changes."""
+        weights = dict(self.read(folder))
+        updates: dict[str, Update] = {}
+        for name, lora_a in weights.items():
+            if ".lora_A." in name:
+                layer = name.removeprefix(PEFT_PREFIX).partition(".lora_A.")[0]
+                lora_b = weights[name.replace(".lora_A.", ".lora_B.")] * self.scale
+                if isinstance(self.checkpoint.skeleton.get_submodule(layer), Conv1D):
+                    updates[f"{layer}.weight"] = partial(Tensor.matmul, lora_a.T, lora_b.T)
+                else:
+                    updates[f"{layer}.weight"] = partial(Tensor.matmul, lora_b, lora_a)
+        return updates
 
 
 class ModelFiles:
     """A Hugging Face folder, in the types that the decoder was loaded in."""
 
     def __init__(self, decoder: PreTrainedModel, source: str) -> None:
-        self._source = source
+        self._checkpoint = Checkpoint(source)
+        self._dtype = decoder.dtype
         self._dtypes = {name: weight.dtype for name, weight in decoder.named_parameters()}
-        saved = decoder.state_dict()
-        self._buffers = {name: buffer.clone() for name, buffer in decoder.named_buffers() if name in saved}
-        with torch.device("meta"):
-            self._skeleton = type(decoder)._from_config(copy.deepcopy(decoder.config), dtype=decoder.dtype)
-        self._skeleton.generation_config = decoder.generation_config
+        names_of: dict[Tensor, list[str]] = defaultdict(list)
+        for name, weight in decoder.named_parameters(remove_duplicate=False):
+            names_of[weight].append(name)
+        self._tied = {names[0]: names for names in names_of.values() if len(names) > 1}
+        """The trainer knows a tied weight by its first name, but a checkpoint may store it under any or all of them."""
 
     def write(self, folder: Path, weights: Weights) -> None:
-        tensors = {name: weight.to(self._dtypes[name]) for name, weight in weights}
-        self._skeleton.save_pretrained(folder, state_dict=tensors | self._buffers, max_shard_size="5GB")
-        load_tokenizer(self._source).save_pretrained(folder)
+        cast = ((alias, weight.to(self._dtypes[name])) for name, weight in weights for alias in self._stored_as(name))
+        write_model(folder, self._checkpoint, cast, self._dtype)
+
+    def read(self, folder: Path) -> Iterator[tuple[str, Tensor]]:
+        first_names = {alias: name for name, aliases in self._tied.items() for alias in aliases}
+        unread = set(self._dtypes)
+        for alias, weight in Checkpoint(str(folder)).read():
+            if (name := first_names.get(alias, alias)) in unread:
+                unread.remove(name)
+                yield name, weight
+
+    def _stored_as(self, name: str) -> list[str]:
+        if name in self._tied:
+            return [alias for alias in self._tied[name] if self._checkpoint.holds(alias)]
+        return [name]
+
+
+def _targets_in_wrapper(config: LoraConfig, decoder: PreTrainedModel) -> list[str]:
+    """The layers' whole names in the wrapper's class. A short name such as `q_proj` would match the towers' too."""
+    inside = {name: name.replace("model.", "model.language_model.", 1) for name, _ in decoder.named_modules()}
+    return [pair[1] for pair in inside.items() if any(check_target_module_exists(config, name) for name in pair)]

@@ -93,7 +93,7 @@ class TrainedModel(PlacedModel):
         self.module = decoder
         if train.lora_rank:
             self.module = adapted = _with_adapter(decoder, train)
-            self.files = AdapterFiles(adapted.peft_config["default"])
+            self.files = AdapterFiles(adapted.peft_config["default"], source)
         else:
             self.files = ModelFiles(decoder, source)
         self.module.eval()

@@ -3,6 +3,7 @@
 Invariants:
 - A complete local copy is used without asking the Hub, which may be slow or down.
 - A model that cannot be loaded raises a `ForgewayError` that names the cause and the fix.
+- A decoder is always a plain text model, also where the checkpoint wraps it together with a vision or audio tower.
 - Only `load_decoder` needs torch, which the gateway's install lacks. transformers is imported inside each function,
   so that importing this module is quick.
 """
@@ -14,31 +15,65 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from .errors import ForgewayError
+from ..errors import ForgewayError
+from .wrappers import KEY_MAPPING
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
-    from transformers import PreTrainedModel
+    from transformers import PreTrainedConfig, PreTrainedModel
 
 _MODEL_SETTING = "`model` (or --model)"
 _ADAPTER_CONFIG = "adapter_config.json"
+_WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 
 
-def load_decoder(source: str, dtype: Any, *, setting: str = _MODEL_SETTING) -> "PreTrainedModel":
-    """Load a causal language model on the CPU. `dtype` is a `torch.dtype`, or "auto" for the checkpoint's own."""
+def load_decoder(source: str, dtype: Any, *, setting: str = _MODEL_SETTING, **options: Any) -> "PreTrainedModel":
+    """Load a causal language model on the CPU. `dtype` is a `torch.dtype`, or "auto" for the checkpoint's own.
+
+    `options` go to transformers' `from_pretrained`.
+    """
     from safetensors import SafetensorError
     from transformers import AutoModelForCausalLM
 
+    options = {"config": load_text_config(source, setting=setting), "key_mapping": KEY_MAPPING} | options
     try:
         with loading(source, setting):
             load = AutoModelForCausalLM.from_pretrained
-            decoder, report = _local_first(load, source, dtype=dtype, output_loading_info=True)
+            decoder, report = _local_first(load, source, dtype=dtype, output_loading_info=True, **options)
     except (SafetensorError, RuntimeError) as error:
         raise ForgewayError(f"the weights of {source!r} are damaged ({error}); fetch or save them again") from None
     # transformers would only warn, and fill a missing weight with random numbers.
     if missing := report["missing_keys"]:
         raise ForgewayError(f"the weights of {source!r} lack {min(missing)}; use a whole checkpoint of a causal model")
     return cast("PreTrainedModel", decoder)
+
+
+def load_text_config(source: str, *, setting: str = _MODEL_SETTING) -> "PreTrainedConfig":
+    """The config of the decoder that `load_decoder` gives."""
+    from transformers import AutoConfig
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    with loading(source, setting):
+        config = _local_first(AutoConfig.from_pretrained, source)
+    text = getattr(config, "text_config", None)
+    if text is None or text.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        return cast("PreTrainedConfig", config)
+    # A wrapper states these for the whole checkpoint, and its text config may leave them out.
+    for name in ("tie_word_embeddings", "quantization_config", "dtype"):
+        if value := getattr(config, name, None):
+            setattr(text, name, value)
+    return cast("PreTrainedConfig", text)
+
+
+def weight_files(source: str) -> list[Path]:
+    """The files that `load_decoder` reads. Those of a model on the Hub are downloaded if they are not here yet."""
+    with loading(source):
+        return cast("list[Path]", _local_first(_weight_files, source))
 
 
 def load_tokenizer(source: str, *, setting: str = _MODEL_SETTING) -> Any:
@@ -57,7 +92,7 @@ def load_tokenizer(source: str, *, setting: str = _MODEL_SETTING) -> Any:
         except OSError:
             raise
         except Exception as error:  # the tokenizers library raises nothing narrower for a damaged file
-            if _find_file(source, "tokenizer.json") is None:
+            if find_file(source, "tokenizer.json") is None:
                 raise ValueError("it has no tokenizer.json") from None
             raise ValueError(f"its tokenizer files cannot be read ({error})") from None
 
@@ -65,11 +100,19 @@ def load_tokenizer(source: str, *, setting: str = _MODEL_SETTING) -> Any:
 def load_eos_ids(source: str) -> list[int]:
     """The end-of-sequence ids in the model's generation_config.json, if it has that file."""
     with loading(source):
-        path = _find_file(source, "generation_config.json")
+        path = find_file(source, "generation_config.json")
         eos = path and json.loads(Path(path).read_bytes()).get("eos_token_id")
     if isinstance(eos, int):
         return [eos]
     return eos or []
+
+
+def find_file(source: str, name: str) -> Any:
+    """The local path of one of the model's files, or None if the model has no such file."""
+    from transformers.utils.hub import cached_file
+
+    with suppress(OSError):
+        return _local_first(cached_file, source, filename=name)
 
 
 def tokenizer_fingerprint(tokenizer: "Tokenizer") -> str:
@@ -109,12 +152,15 @@ def _refuse_adapter(source: str, setting: str) -> None:
         )
 
 
-def _find_file(source: str, name: str) -> Any:
-    """The local path of one of the model's files, or None if the model has no such file."""
-    from transformers.utils.hub import cached_file
+def _weight_files(source: str, **options: Any) -> list[Path]:
+    from transformers.utils.hub import cached_file, get_checkpoint_shard_files
 
-    with suppress(OSError):
-        return _local_first(cached_file, source, filename=name)
+    for name in _WEIGHT_FILES:
+        with suppress(OSError):
+            path = str(cached_file(source, name, **options))
+            paths = get_checkpoint_shard_files(source, path, **options)[0] if name.endswith(".json") else [path]
+            return [Path(each) for each in paths]
+    raise OSError(f"it has no {_WEIGHT_FILES[0]}, whole or in shards")
 
 
 def _local_first(load: Callable[..., Any], source: str, **options: Any) -> Any:
