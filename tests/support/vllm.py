@@ -22,6 +22,7 @@ from tests.support.tiny_models import tiny_model
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VLLM = Path(__file__).parents[2] / ".venv-vllm" / "bin" / "vllm"
+PLUGIN = Path(__file__).with_name("vllm_plugin")
 CONTEXT = 1024
 
 CPU_ENVIRONMENT = {
@@ -120,3 +121,8 @@ def running_vllm(model, *arguments, settings=None, environment=None, wait=True):
     )
     variables = CPU_ENVIRONMENT | {"VLLM_SERVER_DEV_MODE": "1"} | printed.environment | (environment or {})
     return running([VLLM, "serve", *printed.arguments, *CPU_ARGUMENTS, *arguments], variables, port, wait=wait)
+
+
+def running_vllm_with_experts(model, *arguments, environment=None, **options):
+    """`running_vllm` with the plugin without which a mixture has no LoRA, routes or reloads on a CPU."""
+    return running_vllm(model, *arguments, environment={"PYTHONPATH": str(PLUGIN)} | (environment or {}), **options)
