@@ -38,7 +38,7 @@ def score_with_top(scorer: Scorer, part: Forest) -> tuple[Scores, Top]:
     """What `scorer.score` gives, and the draft's targets from the same forward."""
     targets = torch.from_numpy(part.targets())
 
-    def read(logits: Tensor, rows: slice) -> Tensor:
+    def read(logits: Tensor, rows: Tensor) -> Tensor:
         logprobs = logits.log_softmax(-1)
         sampled = logprobs.gather(-1, targets[rows, None].to(logits.device))
         with torch.no_grad():
@@ -77,7 +77,7 @@ class Draft:
     def loss(self, part: Forest, top: Top, tokens: int) -> tuple[Tensor, dict[str, Tensor]]:
         """The part's share of the mean over all `tokens`, and of the metrics."""
 
-        def compare(logits: Tensor, rows: slice) -> Tensor:
+        def compare(logits: Tensor, rows: Tensor) -> Tensor:
             ids, logprobs = top.ids[rows], logits.log_softmax(-1)
             others = logprobs.scatter(-1, ids, -1e4).logsumexp(-1, keepdim=True)
             ours = torch.cat([logprobs.gather(-1, ids), others], dim=-1)

@@ -2,6 +2,7 @@
 
 Each trial runs on one layer at a time, on that layer's real input, inside a forward without gradients. So it needs the
 memory of one layer, and a rank on which it fails stays in step with the others.
+The checks run before ranks share their forwards. The measurement runs after, and so counts the copies of keys too.
 """
 
 from collections.abc import Callable, Iterator
@@ -29,7 +30,7 @@ LAYER_TOLERANCE_FACTOR = 5
 
 @dataclass(frozen=True)
 class Footprint:
-    """Bytes that autograd holds for backward. Each is for one token, but for `fixed`."""
+    """Bytes that autograd holds for backward. Each is for one of a rank's own tokens, but for `fixed`."""
 
     kept: tuple[float, ...]
     """By layer, with nothing recomputed."""
@@ -82,8 +83,9 @@ class Calibration:
 
     def measure(self) -> Footprint:
         """Count the saved bytes on two forests. What they differ by is the cost of the tokens."""
-        small, large = self._tokens // 2, self._tokens
-        on_small, on_large = (np.array(self._on_layers(self._saved_bytes, tokens)) for tokens in (small, large))
+        sizes = self._tokens // 2, self._tokens
+        on_small, on_large = (np.array(self._on_layers(self._saved_bytes, tokens)) for tokens in sizes)
+        small, large = map(self._scorer.context.own_count, sizes)
         kept, checkpointed, tiled = np.maximum(on_large - on_small, 1).reshape(-1, 3).T / (large - small)
         fixed = on_large.reshape(-1, 3)[:, 0].sum() - kept.sum() * large
         return Footprint(

@@ -59,6 +59,8 @@ class Layers:
         self.keeps_attention = True
         self.can_tile = True
         self.tile = MLP_TILE
+        self.most_tokens: int | None = None
+        """The most that any rank has in this forward. It sets the number of tiles, which may each make collectives."""
         self._interceptor: Callable[[LayerCall, Tensor], Any] | None = None
         for index, layer in enumerate(self.modules):
             vars(layer)["forward"] = partial(self._run_layer, index, layer.forward)
@@ -110,17 +112,20 @@ class Layers:
     def _run_mlp(self, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not (self.checkpointing.tiled and self.can_tile and len(args) == 1 and not kwargs):
             return self._run_block(block, *args, **kwargs)
-        tokens = args[0].shape[-2]
-        count = math.ceil(tokens / self.tile)
-        sizes = [(tokens + index) // count for index in range(count)]  # as equal as can be
+        hidden, tokens = args[0], args[0].shape[-2]
+        count = math.ceil((self.most_tokens or tokens) / self.tile)
+        if tokens < count:  # not every MLP can run on an empty tile
+            hidden = nn.functional.pad(hidden, (0, 0, 0, count - tokens))
+        sizes = [(hidden.shape[-2] + index) // count for index in range(count)]  # as equal as can be
         outputs = [
             checkpoint(partial(self._run_tile, block, routes), tile, use_reentrant=False, preserve_rng_state=False)
-            for tile, routes in zip(args[0].split(sizes, dim=-2), current_routes_by_tile(sizes), strict=True)
+            for tile, routes in zip(hidden.split(sizes, dim=-2), current_routes_by_tile(sizes), strict=True)
         ]
-        if isinstance(outputs[0], Tensor):
-            return torch.cat(outputs, dim=-2)
+        joined = torch.cat([output if isinstance(output, Tensor) else output[0] for output in outputs], dim=-2)
+        if tokens < count:
+            joined = joined[..., :tokens, :]
         # Some mixtures of experts also return their router's scores, which the layer drops.
-        return torch.cat([output[0] for output in outputs], dim=-2), *outputs[0][1:]
+        return joined if isinstance(outputs[0], Tensor) else (joined, *outputs[0][1:])
 
     def _run_tile(self, block: nn.Module, routes: RowRoutes | None, tile: Tensor) -> Any:
         with routed(routes):

@@ -3,6 +3,7 @@
 Invariant: scoring leaves the policy as it was, also when the reference is the policy with its adapter switched off.
 """
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -20,7 +21,10 @@ from forgeway.settings import Settings
 from ..ranks import Ranks
 from ..step.batch import Logprobs, StepFailed
 from ..tree import Forest
+from ..tree.context_parallel import ContextGroup
 from .trained import FrozenModel, TrainedModel
+
+log = logging.getLogger(__name__)
 
 _SETTING = "train.reference_model"
 
@@ -63,7 +67,7 @@ def load_reference(settings: Settings, policy: TrainedModel, ranks: Ranks) -> Re
     if decoder.config.get_text_config().vocab_size < min(ours.get_vocab_size(), policy.config.vocab_size):
         raise _another_vocabulary(source, settings.model)
     try:
-        return Reference(FrozenModel(decoder, policy.dtype, ranks), ranks)
+        return Reference(_sharing(FrozenModel(decoder, policy.dtype, ranks), policy.scorer.context), ranks)
     except ValueError as error:
         raise ForgewayError(f"cannot use {source!r} as {_SETTING}: {error}") from None
     except torch.OutOfMemoryError:
@@ -71,6 +75,16 @@ def load_reference(settings: Settings, policy: TrainedModel, ranks: Ranks) -> Re
             f"the reference model {source!r} does not fit {ranks.device} beside the policy; raise "
             f"train.gpu_memory_fraction, use more devices with torchrun, or set {_SETTING} to a smaller model"
         ) from None
+
+
+def _sharing(teacher: FrozenModel, context: ContextGroup) -> FrozenModel:
+    """A teacher keeps no activations, so one that cannot share its tokens may still fit a whole call on a rank."""
+    try:
+        with teacher.precision():
+            teacher.scorer.share_among(context)
+    except ValueError as error:
+        log.warning("the reference model scores each call on one rank: %s", error)
+    return teacher
 
 
 def _another_vocabulary(teacher: str, model: str) -> ForgewayError:

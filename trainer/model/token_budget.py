@@ -1,6 +1,7 @@
 """How a batch is fitted into memory: where its forest is split, and how much of each part is recomputed.
 
 Every choice gives the same gradient, up to rounding. The plan is the one that computes the least.
+All ranks save memory in the same way in each round of forwards, because recomputing a layer repeats its collectives.
 """
 
 import logging
@@ -67,7 +68,7 @@ class Plan:
 @dataclass(frozen=True)
 class Budget:
     tokens: int
-    """How many tokens fit with nothing recomputed."""
+    """How many tokens fit on a rank with nothing recomputed."""
     footprint: Footprint
     cap: int | None = None
     host_bytes: float = 0
@@ -97,7 +98,7 @@ class Budget:
         for recomputed in sorted({layers * eighths // 8 for eighths in range(9)}):
             limit = min(self.tokens / self._load(Checkpointing(recomputed)), self.cap or math.inf)
             plans.append(self._plan(scorer, forest, scorer.plan(forest, max(int(limit), 1), ranks)))
-            if limit >= forest.tokens and len(plans[-1].parts[0]) <= 1:
+            if limit >= scorer.context.own_count(forest.tokens) and len(plans[-1].parts[0]) <= 1:
                 break
         return min(plans, key=lambda plan: plan.cost)
 
@@ -108,8 +109,9 @@ class Budget:
         return replace(self, tokens=int(min(plan.load, self.tokens) * factor))
 
     def _plan(self, scorer: Scorer, forest: Forest, forests: list[list[Forest]]) -> Plan:
-        parts = [[Part(part, self._least_checkpointing(scorer.size(part))) for part in own] for own in forests]
-        every = [part for own in parts for part in own]
+        by_round = [self._least_checkpointing(max(map(scorer.size, each))) for each in zip(*forests, strict=True)]
+        parts = [[Part(*pair) for pair in zip(own, by_round, strict=True)] for own in forests]
+        every = [part for own in parts[:: scorer.context.size] for part in own]
         sized = [(scorer.size(part), how) for part, how in every]
         largest, how = max(sized, key=lambda each: each[0] * self._load(each[1]), default=(0, Checkpointing()))
         return Plan(
@@ -117,7 +119,7 @@ class Budget:
             tokens=sum(scorer.tokens(part) for part, _ in every),
             cost=sum(scorer.tokens(part) * self._cost(how) for part, how in every),
             load=largest * self._load(how),
-            is_smallest=largest <= forest.longest and how == list(self._ladder(largest))[-1],
+            is_smallest=largest <= scorer.context.own_count(forest.longest) and how == list(self._ladder(largest))[-1],
         )
 
     def _least_checkpointing(self, tokens: int) -> Checkpointing:

@@ -26,6 +26,7 @@ from ..checkpoint.hf_files import AdapterFiles, ModelFiles
 from ..experts.replay import start_replay
 from ..ranks import Ranks
 from ..tree import Scorer
+from ..tree.context_parallel import ContextGroup
 from .calibration import Calibration
 from .layers import Layers
 from .onednn import use_onednn
@@ -85,6 +86,7 @@ class TrainedModel(PlacedModel):
         on_gpu = ranks.device.type == "cuda"
         half = train.dtype == "bfloat16" or (train.dtype == "auto" and on_gpu)
         super().__init__(torch.bfloat16 if half else torch.float32, ranks)
+        self._context = ContextGroup.join(train.context_parallel, ranks.size)
         decoder = load(source, self.dtype)
         self.config = decoder.config.get_text_config()
         self.context_length: float = getattr(self.config, "max_position_embeddings", None) or math.inf
@@ -118,9 +120,12 @@ class TrainedModel(PlacedModel):
             self.replay = start_replay(self.module, self.config, self.scorer, train.routing_replay)
         calibration = Calibration(self.layers, self.scorer, self.precision, self.dtype)
         calibration.check_recomputation()
+        self.layers.can_tile = all(self._ranks.compute.gather(self.layers.can_tile))  # a tile may make collectives
         if compile and self.scorer.layout == "tree":  # on rows, the batch size and the mask would multiply the graphs
             log.info("compiling the layers")
             calibration.compile_layers()
+        with self.precision():
+            self.scorer.share_among(self._context)
         self.footprint = calibration.measure()
         if self.layers.is_compiled:
             log.info("compiled and checked the layers in %.0f s", time.monotonic() - started)

@@ -91,8 +91,11 @@ class Microbatches:
         shares: list[dict[str, Tensor]] = []
         of_own_rows: list[dict[str, Tensor]] = []
         failure = None
-        for part, checkpointing in plan.parts[self._ranks.rank]:
-            policy.layers.checkpointing = checkpointing
+        for of_all_ranks in zip(*plan.parts, strict=True):
+            part, checkpointing = of_all_ranks[self._ranks.rank]
+            most_tokens = max(policy.scorer.size(each.forest) for each in of_all_ranks)
+            for model in (policy, draft.model) if draft else (policy,):
+                model.layers.checkpointing, model.layers.most_tokens = checkpointing, most_tokens
             measuring = policy.replay.measuring(batch.forest, part, of_own_rows) if policy.replay else nullcontext()
             with policy.precision(), measuring:
                 scores, top = score_with_top(policy.scorer, part) if draft else (policy.scorer.score(part), None)
@@ -104,10 +107,11 @@ class Microbatches:
             self._backward((d_logprobs * scores.logprobs).sum())
             shares.append(share)
             if draft and top:
-                draft.model.layers.checkpointing = checkpointing
                 loss, share = draft.loss(part, top, sum(batch.forest.lengths))
                 self._backward(loss)
                 shares.append(share)
+        if policy.scorer.context.rank:  # each rank of a context group has the shares of the whole group
+            shares = []
         return [{name: value.item() for name, value in share.items()} for share in shares + of_own_rows], failure
 
     def _backward(self, loss: Tensor) -> None:
@@ -133,7 +137,7 @@ class Microbatches:
         if self._ranks.size > 1:
             # The other ranks are inside a collective that this one has left, and only a restart frees them. That is
             # costly, so the next try leaves more room.
-            cause = too_long
+            cause = f"{too_long}; a higher train.context_parallel divides it among more ranks"
             if lowered := budget.lowered(plan, 0.5):
                 cause = "it will use fewer tokens at a time"
                 with suppress(OSError):

@@ -4,20 +4,24 @@ The gradients are checked where they are computed: each attention backend, the h
 check (see `fast_paths`). Everything else is differentiated by autograd.
 """
 
+import math
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .attention import SegmentAttention, fastest_backend
-from .attention.recurrent import plain_delta_rule
+from .attention import Backend, LayerKind, SegmentAttention, fastest_backend
+from .attention.recurrent import can_fork, plain_delta_rule
+from .context_parallel import ContextGroup
 from .fast_paths import describe
 from .forest import Forest, Pair
 from .forward import Method, decoder_of, device_of, run
 from .head import Head
 from .patching import Unsupported, swapped
+from .shape import Ints, Shape
 
 FP32_TOLERANCE = 1e-4
 HALF_TOLERANCE = 0.1
@@ -58,6 +62,32 @@ def choose_method(model: nn.Module) -> tuple[Method, str]:
     raise ValueError(f"{name} cannot be trained, even on plain rows, because {reason}; it must be a causal decoder")
 
 
+def check_sharing(model: nn.Module, method: Method, context: ContextGroup) -> None:
+    """Raise `ValueError` unless the group's ranks can share a forward. Every rank calls it, and all raise alike."""
+    if any(map(can_fork, model.modules())):
+        raise cannot_share("it has recurrent layers, which need all the tokens of a call on one rank")
+    heads: set[int] = set()
+
+    def noting_heads(shape: Shape, kind: LayerKind) -> type[Backend]:
+        heads.add(kind.heads)
+        return fastest_backend(shape, kind)
+
+    forest = Forest.from_pairs(_tiny_pairs(decoder_of(model).config.get_text_config().vocab_size))
+    with torch.no_grad():
+        expected = run(model, replace(method, attention=noting_heads), forest, forest.sources(), _all_logits)
+        if (common := math.gcd(*heads)) % context.size:
+            divisors = ", ".join(str(size) for size in range(1, common + 1) if common % size == 0)
+            raise cannot_share(f"its attention heads do not divide by {context.size}", instead=f"one of {divisors}")
+        try:
+            _check_logits(model, replace(method, context=context), forest, expected)
+        except Unsupported as error:
+            raise cannot_share(str(error)) from None
+
+
+def cannot_share(reason: str, instead: str = "1") -> ValueError:
+    return ValueError(f"ranks cannot share its tokens, because {reason}; set train.context_parallel to {instead}")
+
+
 def _tiny_pairs(vocabulary: int) -> list[Pair]:
     """A fork in a prompt, a fork in a completion, and a second tree."""
     ordinary = np.arange(min(vocabulary // 2, 256), min(vocabulary, 1024))  # special tokens tend to be first or last
@@ -86,19 +116,23 @@ def _check_isolation(model: nn.Module, forest: Forest) -> None:
     with decoder_of(model).get_input_embeddings().register_forward_hook(poison):
         others = np.arange(poisoned + 1, forest.tokens)
         # A fused kernel that masks, where this one skips, would multiply the NaN by zero and spread it.
-        hidden = run(model, Method(lambda *_: SegmentAttention), forest, others, lambda _head, hidden: hidden)
+        hidden = run(model, Method(lambda *_: SegmentAttention), forest, others, lambda _head, hidden, _own: hidden)
     if hidden.isnan().any():
         raise Unsupported("it has recurrent or other layers that would carry one branch into the next")
+
+
+def _all_logits(head: Head, hidden: Tensor, _own: Ints) -> Tensor:
+    return head.map(hidden, hidden.new_ones(len(hidden)), lambda logits, _rows: logits)
 
 
 def _check_logits(model: nn.Module, method: Method, forest: Forest, expected: Tensor) -> None:
     dtypes = {expected.dtype}
 
-    def all_logits(head: Head, hidden: Tensor) -> Tensor:
+    def noting_dtype(head: Head, hidden: Tensor, own: Ints) -> Tensor:
         dtypes.add(hidden.dtype)
-        return head.map(hidden, hidden.new_ones(len(hidden)), lambda logits, _rows: logits)
+        return _all_logits(head, hidden, own)
 
-    found = run(model, method, forest, forest.sources(), all_logits)
+    found = run(model, method, forest, forest.sources(), noting_dtype)
     found, expected = (logits.float().clamp(min=-1e4) for logits in (found, expected))  # some forbid tokens by -inf
     errors = (found - expected).std(-1) / expected.std(-1).clamp(min=1e-6)
     dtypes |= {parameter.dtype for parameter in model.parameters()}

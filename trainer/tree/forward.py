@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from .attention import BackendChoice, tree_layers
+from .context_parallel import ContextGroup
 from .forest import Forest
 from .head import Head, probe_logits
 from .patching import Unsupported, swapped
@@ -27,6 +28,8 @@ class Method:
     chunked: bool = True
     """False: the model computes its own logits, whole."""
     compile_head: bool = False
+    context: ContextGroup = field(default_factory=ContextGroup)
+    """The ranks that share each forward. More than one needs tree attention."""
 
 
 def decoder_of(model: nn.Module) -> PreTrainedModel:
@@ -46,27 +49,30 @@ def device_of(model: nn.Module) -> torch.device:
 
 
 def run(
-    model: nn.Module, method: Method, forest: Forest, sources: Ints, finish: Callable[[Head, Tensor], Tensor]
+    model: nn.Module, method: Method, forest: Forest, sources: Ints, finish: Callable[[Head, Tensor, Ints], Tensor]
 ) -> Tensor:
-    """Call the model once, and return `finish(head, the hidden states of the tokens at sources)`.
+    """Call the model once, and return a row for each of the tokens at `sources`.
 
-    `finish` runs at the very end of the model's forward and its result leaves as the model's output, because FSDP
+    `finish(head, hidden, own)` makes the rows of those that this rank holds, `sources[own]`, from their hidden states.
+    It runs at the very end of the model's forward and its result leaves as the model's output, because FSDP
     gathers the head's weight only for that long, and starts its backward from that output.
     """
-    decoder, device = decoder_of(model), device_of(model)
+    decoder, device, context = decoder_of(model), device_of(model), method.context
     ids, shape = (forest.ids, forest.shape) if forest.tokens else (np.zeros(2, np.int64), Shape(np.arange(2)))
     if method.attention is None:
         rows, tokens = _rows(ids, shape, 0), _rows(np.arange(len(ids)), shape, -1)
         sources = shape.branches_of(sources) * rows.shape[1] + shape.positions[sources]
         arrays = {"input_ids": rows}
     else:
-        tokens = np.arange(len(ids))[None]
-        # Without a padding mask, transformers would take each jump in the positions for the start of a packed row.
+        rows, tokens = context.own_row(ids, 0)[None], context.own_row(np.arange(len(ids)), -1)[None]
         arrays = {
-            "input_ids": ids[None],
-            "position_ids": shape.positions[None],
-            "attention_mask": np.ones_like(ids)[None],
+            "input_ids": rows,
+            # Some rotary scalings depend on a row's highest position, which must be the forest's on every rank.
+            "position_ids": context.own_row(shape.positions, shape.positions.max())[None],
+            # Without a padding mask, transformers would take each jump in the positions for the start of a packed row.
+            "attention_mask": np.ones_like(rows),
         }
+    own, places = context.locate(sources)
     inputs: dict[str, Any] = {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
     if getattr(decoder.config.get_text_config(), "output_router_logits", False):
         inputs["output_router_logits"] = False  # the auxiliary loss would count a shared token once, not once a call
@@ -90,14 +96,15 @@ def run(
             )
         else:
             raise Unsupported("it does not call its output head once")
-        if states.shape[:-1] != arrays["input_ids"].shape:
+        if states.shape[:-1] != rows.shape:
             raise Unsupported("it does not give one output for each token")
-        output.logits = finish(head, states.flatten(0, 1).index_select(0, torch.from_numpy(sources).to(states.device)))
+        hidden = states.flatten(0, 1).index_select(0, torch.from_numpy(places).to(states.device))
+        output.logits = context.gather(finish(head, hidden, own), own, len(sources))
 
     with ExitStack() as stack, ExitStack() as head_swap:
         stack.enter_context(routed(RowRoutes.of(forest, tokens, device)))
         if method.attention is not None:
-            stack.enter_context(tree_layers(model, shape, method.attention))
+            stack.enter_context(tree_layers(model, shape, method.attention, context))
         if method.chunked:
             head_swap.enter_context(swapped(head_module, "forward", stand_in))
         stack.enter_context(model.register_forward_hook(apply_head, prepend=True))

@@ -13,11 +13,13 @@ from torch import Tensor, nn
 
 from . import split
 from .attention.paths import PathAttention
-from .check import choose_method
+from .check import cannot_share, check_sharing, choose_method
+from .context_parallel import ContextGroup
 from .forest import Forest, Pair
 from .forward import Method, decoder_of, device_of, run
 from .head import Head, Scores
 from .limits import Limits
+from .shape import Ints
 
 log = logging.getLogger(__name__)
 
@@ -72,31 +74,48 @@ class Scorer:
             level = logging.WARNING if reason else logging.INFO
             log.log(level, "%s runs on %s because %s", type(decoder).__name__, how, self.reason)
 
+    @property
+    def context(self) -> ContextGroup:
+        return self.method.context
+
+    def share_among(self, context: ContextGroup) -> None:
+        """From now on, the group's ranks run each forward together. Raises `ValueError` if this model cannot."""
+        if context.size == 1:
+            return
+        if self.layout == "rows":
+            raise cannot_share(f"it runs on plain rows, not on prefix trees ({self.reason})")
+        check_sharing(self._model, self.method, context)
+        self.method = replace(self.method, context=context)
+
     def plan(self, forest: Forest, max_tokens: int | None = None, ranks: int = 1) -> list[list[Forest]]:
         """For each rank, as many parts to score as for the others. Each entry is whole, in exactly one part.
 
-        A part has at most `max_tokens`, unless it is a single branch. Ranks with too little work get empty parts.
+        A part has at most `max_tokens` on a rank, unless it is a single branch. Ranks with too little work get empty
+        parts. The ranks of a context group get the same parts.
         """
         if ranks < 1 or (max_tokens is not None and max_tokens < 1):
             raise ValueError(f"ranks and max_tokens must be at least 1, not {ranks} and {max_tokens}")
         self._limits.check(forest)  # here every rank sees the same forest, so none is left waiting for one that raised
+        sharing = self.context.size
+        groups = ranks // sharing
         parts = [
             part
             for alike in self._limits.separate(forest)
-            for part in alike.parts(self._divide(alike, max_tokens or math.inf, ranks))
+            for part in alike.parts(self._divide(alike, sharing * (max_tokens or math.inf), groups))
         ]
-        parts += [forest.only([])] * (-len(parts) % ranks)
-        return [parts[rank::ranks] for rank in range(ranks)]
+        parts += [forest.only([])] * (-len(parts) % groups)
+        return [parts[rank // sharing :: groups] for rank in range(ranks)]
 
     def tokens(self, part: Forest) -> int:
-        """The tokens that scoring the part computes."""
+        """The tokens that scoring the part computes, on all ranks together."""
         return part.tokens if self.layout == "tree" else len(part.shape.starts) * part.longest
 
     def size(self, part: Forest) -> int:
-        """The part's memory, in tokens. Attention on copied paths holds up to half as much again for each copy."""
-        if self.layout == "rows" or self.on_cpu or not PathAttention.suits(part.shape):
-            return self.tokens(part)
-        return part.tokens + int(part.shape.shared.sum()) // 2
+        """The part's memory on a rank, in tokens."""
+        tokens = self.tokens(part)
+        if self.layout == "tree" and not self.on_cpu and PathAttention.suits(part.shape):
+            tokens += int(part.shape.shared.sum()) // 2  # a copied token holds up to half as much as a computed one
+        return self.context.own_count(tokens)
 
     def score(self, part: Forest) -> Scores:
         """One forward. The scores are flat, in the order of `part.keys`; even empty ones can be backpropagated."""
@@ -108,28 +127,28 @@ class Scorer:
         is_new[1:] = np.any([np.diff(column[order]) != 0 for column in (sources, targets, temperatures)], axis=0)
         distinct, copies = order[is_new], np.empty_like(order)
         copies[order] = is_new.cumsum() - 1
-        entropies: list[Tensor] = []
 
-        def finish(head: Head, hidden: Tensor) -> Tensor:
-            target, temperature, copy = (
-                torch.from_numpy(array).to(hidden.device)
-                for array in (targets[distinct], temperatures[distinct], copies)
+        def finish(head: Head, hidden: Tensor, own: Ints) -> Tensor:
+            target, temperature = (
+                torch.from_numpy(array[distinct[own]]).to(hidden.device) for array in (targets, temperatures)
             )
-            scores = head.scores(hidden, target, temperature)
-            entropies.append(scores.entropies[copy])
-            return scores.logprobs[copy]
+            return torch.stack(head.scores(hidden, target, temperature), dim=-1)
 
-        return Scores(run(self._model, self.method, part, sources[distinct], finish), entropies[0])
+        both = run(self._model, self.method, part, sources[distinct], finish)
+        copy = torch.from_numpy(copies).to(both.device)
+        return Scores(both[copy, 0], both.detach()[copy, 1])
 
-    def map_logits(self, part: Forest, fn: Callable[[Tensor, slice], Tensor]) -> Tensor:
-        """One forward. Concatenates `fn(logits, rows)` over chunks of the sampled tokens, in the order of `score`.
+    def map_logits(self, part: Forest, fn: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        """One forward. Joins `fn(logits, rows)` over chunks of the sampled tokens, in the order of `score`.
 
-        The logits are FP32 and divided by the temperature. Backward calls `fn` again.
+        `rows` holds the chunk's indices in that order. The logits are FP32 and divided by the temperature.
+        Backward calls `fn` again.
         """
         self._limits.check(part)
 
-        def finish(head: Head, hidden: Tensor) -> Tensor:
-            return head.map(hidden, torch.from_numpy(_temperatures(part)).to(hidden.device), fn)
+        def finish(head: Head, hidden: Tensor, own: Ints) -> Tensor:
+            temperatures = torch.from_numpy(_temperatures(part)[own]).to(hidden.device)
+            return head.map(hidden, temperatures, lambda logits, chunk: fn(logits, torch.from_numpy(own[chunk])))
 
         return run(self._model, self.method, part, part.sources(), finish)
 

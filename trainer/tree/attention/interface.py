@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
+from ..context_parallel import ContextGroup
 from ..fast_paths import canonical
 from ..patching import Unsupported, swapped
 from ..shape import Shape
@@ -39,7 +40,9 @@ _current: ContextVar["_ForestLayers | None"] = ContextVar("forest", default=None
 class _ForestLayers:
     """A model's layers, set up for one forest."""
 
-    def __init__(self, modules: list[nn.Module], shape: Shape, choose: BackendChoice) -> None:
+    def __init__(self, modules: list[nn.Module], shape: Shape, choose: BackendChoice, context: ContextGroup) -> None:
+        self.tokens = len(shape.positions)
+        self.context = context
         self._shape = shape
         self._choose = choose
         self._backends: dict[LayerKind, Backend] = {}
@@ -82,10 +85,10 @@ def current_forest() -> Callable[[], AbstractContextManager[None]]:
 
 
 @contextmanager
-def tree_layers(model: nn.Module, shape: Shape, choose: BackendChoice) -> Iterator[None]:
+def tree_layers(model: nn.Module, shape: Shape, choose: BackendChoice, context: ContextGroup) -> Iterator[None]:
     """Inside, the model reads its one row as a forest. So do its layers when a later backward recomputes them."""
     modules = list(model.modules())
-    layers = _ForestLayers(modules, shape, choose)
+    layers = _ForestLayers(modules, shape, choose, context)
 
     def checkpoint(original: Callable[..., Any], layer: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         def run(*args: Any, **kwargs: Any) -> Any:
@@ -148,6 +151,8 @@ def _attend(
         _warn_of_dropout()
     if torch.is_autocast_enabled(query.device.type):  # as torch's own attention does
         query, key, value = (tensor.to(torch.get_autocast_dtype(query.device.type)) for tensor in (query, key, value))
+    layers = attention_mask.layers
+    query, key, value, s_aux = layers.context.to_heads(query, key, value, s_aux, layers.tokens)
     _, heads, _, key_size = query.shape
     kind = LayerKind(
         query.device,
@@ -162,8 +167,8 @@ def _attend(
         has_sinks=s_aux is not None,
     )
     with torch.autocast(query.device.type, enabled=False):
-        out = attention_mask.layers.backend(kind)(query, key, value, s_aux)
-    return canonical(out.transpose(1, 2)), None
+        out = layers.backend(kind)(query, key, value, s_aux)
+    return canonical(layers.context.to_tokens(out.transpose(1, 2))), None
 
 
 @cache
