@@ -1,6 +1,7 @@
 """Answering `POST /v1/completions` and `POST /inference/v1/generate` in vLLM's shapes, whole or as a stream."""
 
 import asyncio
+import base64
 import time
 import uuid
 from collections.abc import AsyncIterator, Sequence
@@ -8,9 +9,12 @@ from contextlib import aclosing
 from http import HTTPStatus
 from typing import Any
 
+import numpy as np
 import orjson
 from fastapi import Request as HttpRequest
 from fastapi.responses import Response, StreamingResponse
+
+from forgeway.mixture.npy import write_routes
 
 from .core import Engine
 from .request import Completion, Generate, Output, Request, TokenLogprob
@@ -80,6 +84,8 @@ def _body(engine: Engine, request: Request, outputs: Sequence[Output], *, first:
     """A whole reply, or one event of a stream."""
     prompt = request.tokens[: request.prompt_length] if request.params.return_token_ids and first else None
     ending = {"index": 0, "finish_reason": outputs[-1].finish_reason, "stop_reason": outputs[-1].stop_reason}
+    if request.routes and outputs[-1].finish_reason in ("stop", "length"):
+        ending["routed_experts"] = base64.b64encode(write_routes(np.concatenate(request.routes))).decode()
     if isinstance(request.params, Generate):
         return {"choices": [ending | _generate_choice(request, outputs)], "prompt_token_ids": prompt}
     return {"choices": [ending | _completion_choice(engine, request, outputs) | {"prompt_token_ids": prompt}]}

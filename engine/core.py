@@ -86,6 +86,8 @@ class Engine:
                 f"This model's maximum context length is {self.max_model_len} tokens. However, your prompt contains "
                 f"{len(prompt)} input tokens, which leaves no room for a reply. Please shorten the prompt."
             )
+        if params.routed_experts_prompt_start > len(prompt):
+            raise ForgewayError(f"routed_experts_prompt_start is past the prompt, which has {len(prompt)} tokens.")
         for token in prompt:
             if not 0 <= token < self._vocabulary:
                 raise ForgewayError(f"Token id {token} is out of vocabulary.")

@@ -8,6 +8,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
+from forgeway.mixture.npy import ExpertIds
+
 from .grammar import Grammar
 from .lora import Adapter
 from .text import Detokenizer
@@ -62,6 +64,7 @@ class Completion(BaseModel):
     stream_options: StreamOptions = StreamOptions()
     cache_salt: str | None = Field(None, min_length=1)
     priority: int = 0
+    routed_experts_prompt_start: int = Field(0, ge=0)
 
     @model_validator(mode="before")
     @classmethod
@@ -137,7 +140,20 @@ class Request:
     outputs: asyncio.Queue[Output] = field(default_factory=asyncio.Queue)
     label_counts: list[tuple[str, int]] = field(default_factory=list)
     """In order, each label that the weights have had during the reply, and how many tokens they sampled under it."""
+    routes: list[ExpertIds] = field(default_factory=list)
+    """For a mixture of experts, in pieces. Those that it has stay as they are if its tokens are computed again."""
+    routed_tokens: int = 0
     finished: bool = False
+
+    @property
+    def missing_routes(self) -> int:
+        """How many of its last tokens lack the routes that it asked for."""
+        return len(self.tokens) - self.params.routed_experts_prompt_start - self.routed_tokens
+
+    def add_routes(self, routes: ExpertIds) -> None:
+        """Take what is missing from the routes of its last tokens."""
+        self.routes.append(routes[len(routes) - self.missing_routes :])
+        self.routed_tokens += len(self.routes[-1])
 
     def count_token(self, label: str) -> None:
         counts = self.label_counts

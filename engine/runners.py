@@ -14,6 +14,7 @@ from .attention import KVCache, Span
 from .cache import PrefixCache
 from .lora import Adapter, use_adapter
 from .request import Request
+from .routes import RouteRecorder
 from .sampling import score_prompt
 
 log = logging.getLogger(__name__)
@@ -26,11 +27,15 @@ _CACHED_TOKENS = 32_768
 class BatchRunner:
     """Every token that a step needs goes through the model once, however many requests need it."""
 
-    def __init__(self, model: PreTrainedModel, capacity: int) -> None:
+    def __init__(self, model: PreTrainedModel, capacity: int, recorder: RouteRecorder | None = None) -> None:
         self.model = model
         self.capacity = capacity
         self.launch_bound = model.device.type == "cuda"
         self._kv_cache = KVCache(capacity)
+        self._recorder = recorder
+        if recorder:
+            self._routes = recorder.zeros(capacity)
+            """By slot, so that a cached token has its routes too."""
         self.clear()
 
     @property
@@ -97,11 +102,12 @@ class BatchRunner:
         for request, needed in wanted.items():
             if request.scores_prompt:
                 score_prompt(request, torch.stack([logits[slot] for slot in needed]), planned[request].start)
-        return [
-            (request, logits[needed[-1]])
-            for request, needed in wanted.items()
-            if len(planned[request].path) == len(request.tokens)
-        ]
+        ready = [request for request, span in planned.items() if len(span.path) == len(request.tokens)]
+        if self._recorder:
+            self._routes[[slot for span in spans for slot in span.path[span.start :]]] = self._recorder.last_forward()
+            for request in ready:
+                request.add_routes(self._routes[planned[request].path[len(request.tokens) - request.missing_routes :]])
+        return [(request, logits[wanted[request][-1]]) for request in ready]
 
 
 class SerialRunner:
@@ -109,8 +115,9 @@ class SerialRunner:
 
     usage = 0.0
 
-    def __init__(self, model: PreTrainedModel, capacity: int) -> None:
+    def __init__(self, model: PreTrainedModel, capacity: int, recorder: RouteRecorder | None = None) -> None:
         self.model = model
+        self._recorder = recorder
         self.capacity = capacity
         self.launch_bound = model.device.type == "cuda"
         self.clear()
@@ -126,6 +133,8 @@ class SerialRunner:
                 output = self.model(tokens, cache=cache, use_cache=True, logits_to_keep=int(not request.scores_prompt))
             self._caches[request] = output.get("cache")
             request.cached_tokens = 0
+            if self._recorder:
+                request.add_routes(self._recorder.last_forward())
             if request.scores_prompt:
                 score_prompt(request, output.logits[0].float(), 0)
             yield request, output.logits[0, -1].float()
@@ -136,6 +145,7 @@ Runner = BatchRunner | SerialRunner
 
 def choose_runner(model: PreTrainedModel, context: int) -> Runner:
     """Batch if a probe shows that batching is exact. The runner's capacity may be less than `context` tokens."""
+    recorder = RouteRecorder.of(model)
     own_attention = model.config._attn_implementation
     try:
         token_bytes = _try_batching(model)
@@ -144,12 +154,12 @@ def choose_runner(model: PreTrainedModel, context: int) -> Runner:
             "this model is served one request at a time and with no prefix cache (%s); vLLM would be faster", error
         )
         model.set_attn_implementation(own_attention)
-        return SerialRunner(model, context)
+        return SerialRunner(model, context, recorder)
     if model.device.type == "cuda":
         memory = torch.cuda.get_device_properties(model.device).total_memory
     else:
         memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return BatchRunner(model, min(max(context, _CACHED_TOKENS), memory // 4 // token_bytes))
+    return BatchRunner(model, min(max(context, _CACHED_TOKENS), memory // 4 // token_bytes), recorder)
 
 
 def _try_batching(model: PreTrainedModel) -> int:

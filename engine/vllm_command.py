@@ -1,12 +1,14 @@
 """How vLLM must be started for given settings. Imports neither torch nor vLLM."""
 
 import json
+import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from forgeway.errors import ForgewayError
+from forgeway.mixture.config import load_mixture
 from forgeway.settings import Settings
 
 from .vllm_extension.forgeway_flags import joined
@@ -14,6 +16,13 @@ from .vllm_extension.forgeway_flags import joined
 _LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the only values that --max-lora-rank takes
 _DRAFT_TOKENS = 3
 _EXTENSION = Path(__file__).resolve().with_name("vllm_extension")
+# With any of these, vLLM refuses to start if it is also asked for routes.
+_RULES_OUT_ROUTES = re.compile(
+    r"""(?<!\S)(-pp|-dcp|-pcp|--(pipeline|decode.context|prefill.context).parallel.size)[ =](?!1\b)\d+
+    | --no.enable.prefix.caching
+    | (Nixl\w*|MoRIIO|Mooncake)Connector""",
+    re.VERBOSE,
+)
 
 
 @dataclass(frozen=True)
@@ -35,6 +44,8 @@ def vllm_command(settings: Settings, *, host: str, port: int, own_flags: Sequenc
     arguments += ["--hf-overrides", json.dumps({"head_dtype": "float32"})]  # as in the trainer
     arguments += ["--enable-prompt-tokens-details", "--scheduling-policy", "priority"]
     arguments += ["--enable-scale-out"]  # the route /inference/v1/generate
+    if _returns_routes(settings, own_flags):
+        arguments += ["--enable-return-routed-experts"]
     if rank := settings.train.lora_rank:
         if rank > _LORA_RANKS[-1]:
             raise ForgewayError(f"vLLM serves adapters up to rank {_LORA_RANKS[-1]}; lower train.lora_rank from {rank}")
@@ -54,3 +65,16 @@ def vllm_command(settings: Settings, *, host: str, port: int, own_flags: Sequenc
         return VllmCommand(environment, joined(arguments, own_flags))
     except ValueError as error:
         raise ForgewayError(str(error)) from None
+
+
+def _returns_routes(settings: Settings, own_flags: Sequence[str]) -> bool:
+    setting = settings.train.routing_replay
+    if setting is False or (setting == "auto" and load_mixture(settings.model) is None):
+        return False
+    found = _RULES_OUT_ROUTES.search(" ".join(own_flags))
+    obstacle = "engine.prefill_urls" if settings.engine.prefill_urls else found and found[0]
+    if obstacle and setting is True:
+        raise ForgewayError(
+            f"vLLM gives no routes with {obstacle}; leave that out, or set train.routing_replay to false"
+        )
+    return not obstacle

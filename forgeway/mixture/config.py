@@ -1,6 +1,12 @@
 """The size of a mixture of experts, from the model's config."""
 
+import json
+from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
+
+from ..errors import ForgewayError
+from ..hub import find_file, loading
 
 _LAYERS = ("num_hidden_layers",)
 _EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
@@ -20,6 +26,17 @@ class Mixture(NamedTuple):
         """From the text model's config. None for a dense model."""
         sizes = [_first_size(config, names) for names in (_LAYERS, _EXPERTS, _TOP_K)]
         return cls(*sizes) if all(sizes) else None
+
+
+def load_mixture(source: str) -> Mixture | None:
+    """From config.json, without torch. Also None if that cannot be read here: the model may be only on other machines."""
+    try:
+        with loading(source):
+            path = find_file(source, "config.json")
+            config = path and json.loads(Path(path).read_bytes(), object_hook=lambda keys: SimpleNamespace(**keys))
+    except ForgewayError:
+        return None
+    return Mixture.of(getattr(config, "text_config", None) or config)
 
 
 def _first_size(config: object, names: tuple[str, ...]) -> int:
