@@ -19,12 +19,13 @@ from .api.control import control_routes
 from .api.keys import Keys
 from .api.launcher import launcher_routes
 from .background import BackgroundTasks
-from .call.serve import CallServer
+from .call.serve import DATABASE_SECONDS, CallServer
 from .conversation import Refusal
 from .dashboard import data_routes, page_routes
 from .engines import Fleet
 from .metrics import metrics_routes
 from .rewards import Grader
+from .routing_replay import RoutingReplay
 from .text import Codec
 from .upstreams import UpstreamServer
 
@@ -47,8 +48,9 @@ async def running_app(pool: Pool, codec: Codec, keys: Keys, grader: Grader) -> A
     await pool.rescoring.record_rules()
     if from_0_1 := await pool.experiment.is_from_0_1():
         codec = codec.with_formats_of_0_1()
-    fleet = Fleet(pool, codec)
-    server = CallServer(pool, codec, fleet, grader, from_0_1=from_0_1)
+    replay = await RoutingReplay.open(pool.retrying(DATABASE_SECONDS), from_0_1=from_0_1)
+    fleet = Fleet(pool, codec, replay.need)
+    server = CallServer(pool, codec, fleet, grader, replay, from_0_1=from_0_1)
     upstreams = UpstreamServer(pool, codec, fleet, server)
     background = BackgroundTasks(pool, fleet, server)
 

@@ -20,11 +20,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from forgeway.settings import Settings
+from forgeway.types import Routes
 
 from .. import offload
 from ..conversation import Delta, Message, Refusal, Request, TokenLogprob
 from ..engines import Chunk, Fleet, Generation
 from ..rewards import Grader, Sampled
+from ..routing_replay import NO_PLAN, RoutingReplay
 from ..text import Codec, ReplyParser
 from . import echo, sampling
 from .placement import Placement
@@ -45,6 +47,7 @@ class Completion(Sampled, frozen=True, kw_only=True):
     """The values that were used and, under `asked`, those of the client's that were overridden."""
     excluded: str | None
     """Why it may not be trained on."""
+    routes: Routes | None
     cached_tokens: int
     token_logprobs: list[TokenLogprob] | None
     """For the client, if it asked for them."""
@@ -55,11 +58,12 @@ class Completion(Sampled, frozen=True, kw_only=True):
 
 
 class Sampler:
-    def __init__(self, settings: Settings, codec: Codec, fleet: Fleet, grader: Grader) -> None:
+    def __init__(self, settings: Settings, codec: Codec, fleet: Fleet, grader: Grader, replay: RoutingReplay) -> None:
         self._settings = settings
         self._codec = codec
         self._fleet = fleet
         self._grader = grader
+        self._replay = replay
         self._reported_fields: set[str] = set()
 
     async def sample(
@@ -75,6 +79,9 @@ class Sampler:
             tools = []  # the reply is the client's JSON, even where it looks like a call
         stop, include_stop = request.sampling.stop, request.sampling.include_stop
         parser = prompt.codec.parser(prompt.tail(), prompt.opener, tools, stop, include_stop=include_stop)
+        plan = NO_PLAN
+        if self._fleet.collects_routes:
+            plan = await self._replay.plan(prompt.base_id, prompt.base_tokens, len(prompt.ids), trained=not excluded)
         generation = Generation(
             prompt_ids=prompt.ids,
             prompt_json=prompt.tokens.json,
@@ -86,6 +93,7 @@ class Sampler:
             position=episode and episode.position,
             shared_tokens=prompt.base_tokens,
             top_logprobs=request.top_logprobs,
+            routes_start=plan.start,
         )
         generation.stream |= generation.has_unsent_stops
         tokens, sent_at, failure = await self._stream(generation, version, parser, writer)
@@ -119,6 +127,7 @@ class Sampler:
             version=writer.version,
             sampling={**values, "asked": overridden} if overridden else values,
             excluded=excluded,
+            routes=await self._replay.to_store(plan, tokens.routed_experts, len(prompt.ids) + len(tokens.ids)),
             cached_tokens=tokens.cached_tokens,
             token_logprobs=token_logprobs,
             sent_at=sent_at,

@@ -21,6 +21,7 @@ from ..metrics import count_call
 from ..protocols import flags
 from ..protocols.bodies import BodyReader
 from ..rewards import Grader, Rewards
+from ..routing_replay import RoutingReplay
 from ..text import Codec, too_long
 from . import echo, sampling
 from .errors import as_refusal
@@ -38,13 +39,15 @@ DATABASE_SECONDS = 30
 
 
 class CallServer:
-    def __init__(self, pool: Pool, codec: Codec, fleet: Fleet, grader: Grader, *, from_0_1: bool) -> None:
+    def __init__(
+        self, pool: Pool, codec: Codec, fleet: Fleet, grader: Grader, replay: RoutingReplay, *, from_0_1: bool
+    ) -> None:
         """`from_0_1` says that release 0.1 created the experiment."""
         self._pool = pool
         self._from_0_1 = from_0_1
         self._retrying_pool = pool.retrying(DATABASE_SECONDS)
         self._fleet = fleet
-        self._sampler = Sampler(pool.settings, codec, fleet, grader)
+        self._sampler = Sampler(pool.settings, codec, fleet, grader, replay)
         self._histories = Histories()
         self.grader = grader
         self.bodies = BodyReader(pool.settings.gateway.images)
@@ -235,6 +238,7 @@ def _row(
         finish_reason=completion.finish_reason,
         excluded=completion.excluded,
         rewards=rewards,
+        routes=completion.routes,
         delivered=completion.failure is None and not writer.disconnected,
         seconds=time.monotonic() - start,
         queued_seconds=completion.sent_at - start,

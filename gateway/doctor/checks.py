@@ -108,6 +108,11 @@ class EngineChecks:
             raise CheckFailed(weight_swap.NO_SWAP_ROUTES)
         return "has the routes that swap weights; the first swap shows whether it sees the weights folder"
 
+    async def routes(self) -> str:
+        if not probes.has_routes(await probes.probe_generate_route(self.client, self.base.id, self.probe_ids)):
+            raise CheckFailed(probes.NO_ROUTES)
+        return "says which experts it chooses, for routing replay"
+
     async def version(self, live: Version) -> str:
         if live.name not in self.adapters and self.label != weight_swap.LABEL_PREFIX + live.name:
             return f"does not hold version {live.version} now; a gateway loads it before sending a call"

@@ -13,6 +13,7 @@ import typer
 from forgeway.commands import options
 from forgeway.commands.terminal import printable
 from forgeway.errors import ForgewayError
+from forgeway.mixture.config import load_mixture
 from forgeway.pool import NoDatabase, NoExperiment, VersionState, open_pool
 from forgeway.settings import Settings
 from forgeway.types import Version
@@ -20,6 +21,7 @@ from forgeway.types import Version
 from ..engines import probes, weight_swap
 from ..engines.addresses import read_addresses
 from ..engines.client import EngineClient, EngineError, open_session
+from ..routing_replay import route_need
 from ..text import Codec
 from .canary import canary
 from .checks import CheckFailed, EngineChecks
@@ -39,8 +41,8 @@ class Report:
         if not self.quiet:
             print(printable(f"{result:<9}{check:<14}{text}"), flush=True)
 
-    async def run(self, check: str, url: str, checking: Awaitable[str]) -> None:
-        severity = "failed" if self.trained else "warning"
+    async def run(self, check: str, url: str, checking: Awaitable[str], *, severity: str | None = None) -> None:
+        severity = severity or ("failed" if self.trained else "warning")
         try:
             self.add(check, "ok", f"engine {url} {await checking}")
         except (CheckFailed, weight_swap.LoadFailed) as finding:
@@ -157,6 +159,9 @@ async def _check_engine(engine: EngineChecks, canary_folder: Path | None, live: 
         await report.run("adapter", url, engine.adapter(canary_folder))
     if not train.lora_rank:
         await report.run("swaps", url, engine.swap_routes())
+    need = route_need(train.routing_replay, load_mixture(engine.settings.model), from_0_1=report.from_0_1)
+    if need != "none":
+        await report.run("routes", url, engine.routes(), severity="failed" if need == "required" else "warning")
     if live and live.probe:
         await report.run("version", url, engine.version(live))
     if train.draft_model:

@@ -11,5 +11,6 @@ engine's steps) and `weight_swap` (the requests that load it). A call goes throu
 
 from .completions import Chunk, Generation
 from .fleet import Fleet
+from .records import RouteNeed
 
-__all__ = ["Chunk", "Fleet", "Generation"]
+__all__ = ["Chunk", "Fleet", "Generation", "RouteNeed"]

@@ -1,7 +1,7 @@
 """The requests and responses of vLLM's two routes that sample. No I/O.
 
-Every engine has `/v1/completions`. Only `/inference/v1/generate` says which weights sampled each token, but its events
-cost more to read, so it is used only where that is needed.
+Every engine has `/v1/completions`. Only `/inference/v1/generate` says which weights sampled each token, and streams a
+mixture's routes. But its events cost more to read, so it is used only where that is needed.
 
 The token ids are the reply. Its text is tokenized only if the engine sent no ids, and the reply is then marked suspect.
 """
@@ -46,11 +46,18 @@ class Generation(msgspec.Struct, kw_only=True):
     """How much of the prompt an earlier call of the episode already had."""
     top_logprobs: int = 0
     """How many of the likeliest tokens to report at each position."""
+    routes_start: int | None = None
+    """The first token whose routes are wanted, if any are."""
 
     @property
     def has_unsent_stops(self) -> bool:
         """Whether there are stop strings that the engine is not told of."""
         return len(self.sampling.get("stop", ())) > ENGINE_STOP_STRINGS
+
+    def with_routes_start(self) -> "Generation":
+        """For an engine that gives routes. Told nothing, it would send those of the whole prompt with each reply."""
+        start = len(self.prompt_ids) if self.routes_start is None else self.routes_start
+        return msgspec.structs.replace(self, sampling=self.sampling | {"routed_experts_prompt_start": start})
 
     @property
     def fits_generate_route(self) -> bool:
@@ -69,6 +76,8 @@ class Chunk(msgspec.Struct):
     """The ids, logprobs and usage disagreed, or the logprobs are not those of the sampled distribution."""
     top_logprobs: list[dict[int, float]] = []
     """For each id, the logprobs of the likeliest ids and of itself. Empty unless they were asked for."""
+    routed_experts: str | None = None
+    """On the last chunk of a mixture of experts: the routes, as a NumPy file in base64."""
 
 
 class LabelSpan(msgspec.Struct):
@@ -105,6 +114,7 @@ class _Choice(msgspec.Struct):
     logprobs: _Logprobs | None = None
     finish_reason: str | None = None
     weight_versions: list[LabelSpan] | None = None
+    routed_experts: str | None = None
 
 
 class _Details(msgspec.Struct):
@@ -189,6 +199,7 @@ class ChunkReader:
         self._top: list[dict[int, float]] = []
         self._finish_reason: str | None = None
         self._cached = 0
+        self._routed_experts: str | None = None
         self.tokens = 0
         self.label_spans: list[LabelSpan] | None = None
         """They come with the last token or with an abort, and only on the generate route."""
@@ -214,7 +225,9 @@ class ChunkReader:
     def end(self) -> Chunk:
         if self._finish_reason is None:
             raise BadResponse("ended a reply early", 502)
-        return Chunk(self._ids, self._logprobs, self._finish_reason, self._cached, self._suspect, self._top)
+        return Chunk(
+            self._ids, self._logprobs, self._finish_reason, self._cached, self._suspect, self._top, self._routed_experts
+        )
 
     def _take(self, answers: list[CompletionResponse]) -> None:
         for answer in answers:
@@ -230,6 +243,7 @@ class ChunkReader:
     def _add(self, choice: _Choice) -> None:
         if choice.finish_reason:
             self.label_spans = choice.weight_versions
+            self._routed_experts = choice.routed_experts
             self._finish_reason = _finish_reason(choice.finish_reason)
         ids, given = choice.token_ids or [], choice.logprobs or _NO_LOGPROBS
         logprobs: list[Any] = [one.logprob for one in given.content] if given.content else given.token_logprobs or []

@@ -67,7 +67,7 @@ class Dispatch:
                 await self._pause(0.1 * 2**failures, engine.last_failure)
                 continue
             began, yielded = time.monotonic(), False
-            may_split = first_attempt and engine.role == "decode"
+            may_split = first_attempt and engine.role == "decode" and not _gets_routes(generation, engine)
             prefillers = [other for other in engines if may_split and other.role == "prefill"]
             try:
                 async with aclosing(self._attempt(generation, engine, route, prefillers)) as chunks:
@@ -116,6 +116,8 @@ class Dispatch:
     ) -> AsyncGenerator[Chunk, None]:
         router, served = self._view.router, engine.status.serves[self.version]
         prompt_tokens = len(generation.prompt_ids)
+        if engine.status.gives_routes:
+            generation = generation.with_routes_start()
         path = _choose_path(generation, engine, served)
         body = generate_body(generation, served) if path == GENERATE else completions_body(generation, served)
         # Raw logprobs are those of the sampled distribution only at a temperature of 1.
@@ -183,9 +185,14 @@ class Dispatch:
             view.router.end(route, engine.load)
 
 
+def _gets_routes(generation: Generation, engine: Engine) -> bool:
+    """Such a call's prefill is never split off, since an engine has no routes for KV that it was handed."""
+    return generation.routes_start is not None and bool(engine.status.gives_routes)
+
+
 def _choose_path(generation: Generation, engine: Engine, served: ServedVersion) -> str:
-    """Only full weights need the generate route, which says which weights sampled each token."""
-    is_useful = served.label is not None
+    """Only full weights and routing replay need the generate route."""
+    is_useful = served.label is not None or _gets_routes(generation, engine)
     return (
         GENERATE if is_useful and engine.status.has_generate_route and generation.fits_generate_route else COMPLETIONS
     )

@@ -21,7 +21,7 @@ from .addresses import read_addresses
 from .client import open_session
 from .dispatch import Dispatch
 from .leader import RENEW_SECONDS, Leader
-from .records import EngineStatus, Lease
+from .records import EngineStatus, Lease, RouteNeed
 from .state import FleetView
 
 log = logging.getLogger(__name__)
@@ -34,12 +34,12 @@ PINNED_SECONDS = 10.0
 
 
 class Fleet:
-    def __init__(self, pool: Pool, codec: Codec) -> None:
+    def __init__(self, pool: Pool, codec: Codec, route_need: RouteNeed = "none") -> None:
         self._settings = pool.settings.engine
         self._pool = pool
         self._codec = codec
         self._http = open_session()
-        self._view = FleetView(self._settings, self._http)
+        self._view = FleetView(self._settings, self._http, route_need)
         self._view.set_engines(read_addresses(self._settings))
         self._urls_file_problem: str | None = None
 
@@ -51,6 +51,12 @@ class Fleet:
     def ready(self) -> bool:
         """Whether calls can be served. This stays true during a weight swap, which only delays them."""
         return bool(self._view.serving(self._view.live)) or self._view.will_serve(self._view.live)
+
+    @property
+    def collects_routes(self) -> bool:
+        """Whether routes are of use, and an engine gives them or may yet turn out to."""
+        engines = self._view.engines.values()
+        return self._view.route_need != "none" and any(engine.status.gives_routes is not False for engine in engines)
 
     def outage(self) -> str | None:
         """Why calls to the live version get no answer just now, if they get none. A weight swap counts too."""

@@ -4,6 +4,7 @@ A probe shares no cache with calls. A problem is reported with its fix, as words
 """
 
 import asyncio
+import base64
 import math
 import secrets
 import statistics
@@ -14,6 +15,7 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
+from forgeway.mixture.npy import read_routes
 from forgeway.settings import EngineSettings
 from forgeway.types import Probe
 
@@ -45,6 +47,7 @@ class ProbeResults:
     built_in: bool = False
     logprobs: Logprobs = "unknown"
     has_generate_route: bool = False
+    gives_routes: bool = False
     faults: list[str] = field(default_factory=list)
     """What is known to spoil training. No trained version is served by an engine that has one."""
     warnings: list[str] = field(default_factory=list)
@@ -101,7 +104,8 @@ async def run_all(client: EngineClient, base: ModelCard, codec: Codec, model: st
         found.logprobs = await kind_of_logprobs(client, base.id, prompt)
         if problem := LOGPROBS_PROBLEMS[found.logprobs]:
             (found.warnings if found.logprobs == "unknown" else found.faults).append(problem)
-        found.has_generate_route = await has_generate_route(client, base.id, prompt)
+        generated = await probe_generate_route(client, base.id, prompt)
+        found.has_generate_route, found.gives_routes = generated is not None, has_routes(generated)
         found.built_in = await is_built_in(client)
         if not found.built_in:  # its cache is our own, and on a CPU this probe takes seconds
             cache = await probe_cache(client, base, prompt)
@@ -138,17 +142,35 @@ async def check_token_ids(client: EngineClient, model: str, prompt: list[int]) -
     return None
 
 
-async def has_generate_route(client: EngineClient, model: str, prompt: list[int]) -> bool:
-    """Whether `/inference/v1/generate` gives each token's id and logprob, and the label of the weights."""
+async def probe_generate_route(client: EngineClient, model: str, prompt: list[int]) -> Chunk | None:
+    """The reply of `/inference/v1/generate`, if it has each token's id and logprob, and the label of the weights."""
     body = probe_request(model, prompt, stream=True, stream_options={"include_usage": True})
-    body |= {"token_ids": body.pop("prompt"), "sampling_params": {"max_tokens": 3, "logprobs": 0}}
+    sampling = {"max_tokens": 3, "logprobs": 0, "routed_experts_prompt_start": len(prompt) - 1}
+    body |= {"token_ids": body.pop("prompt"), "sampling_params": sampling}
     reader = ChunkReader(len(prompt), lambda _: [])
     try:
         reader.feed(await client.post(GENERATE, body, seconds=120))
-        return _is_whole(reader.end()) and bool(reader.label_spans)
+        reply = reader.end()
+        return reply if _is_whole(reply) and reader.label_spans else None
     except BadResponse as error:
         if error.status == 503:  # It is paused or overloaded, which says nothing about the route.
             raise
+        return None
+
+
+NO_ROUTES = (
+    "does not say which experts it chooses; for a mixture of experts, start it with --enable-return-routed-experts "
+    "and --enable-scale-out, and without split prefill, or set train.routing_replay to false"
+)
+
+
+def has_routes(reply: Chunk | None) -> bool:
+    """The probe asks for them from its prompt's last token on, which makes one for each token of the reply."""
+    if reply is None or reply.routed_experts is None:
+        return False
+    try:
+        return len(read_routes(base64.b64decode(reply.routed_experts))) == len(reply.ids)
+    except ValueError:
         return False
 
 

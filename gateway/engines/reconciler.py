@@ -127,6 +127,7 @@ class EngineReconciler:
             context_limit=self._base.max_model_len or probes.ASSUMED_LIMIT,
             logprobs=found.logprobs,
             has_generate_route=found.has_generate_route,
+            gives_routes=self._probe_results and self._probe_results.gives_routes,
             problem=self._about_engine("holds another experiment's weights; restart it") if foreign else None,
             warnings=[self._about_engine(text) for text in warnings if text],
             waiting_for=waiting_for,

@@ -10,6 +10,8 @@ import msgspec
 Role = Literal["decode", "prefill"]
 EngineState = Literal["starting", "up", "swapping", "down"]
 Logprobs = Literal["processed", "raw", "logits", "unknown"]
+RouteNeed = Literal["none", "wanted", "required"]
+"""How much a gateway depends on an engine's telling which experts it chose."""
 
 
 class ServedVersion(msgspec.Struct):
@@ -33,6 +35,8 @@ class EngineStatus(msgspec.Struct, kw_only=True):
     logprobs: Logprobs = "unknown"
     has_generate_route: bool = False
     """Whether it samples through `/inference/v1/generate`, and says there which weights sampled each token."""
+    gives_routes: bool | None = None
+    """Whether it also says there which experts it chose. None until it has been probed."""
     problem: str | None = None
     warnings: list[str] = []
     waiting_for: str | None = None

@@ -12,11 +12,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import aiohttp
+from msgspec.structs import replace
 
 from forgeway.settings import EngineSettings
 
 from .client import EngineClient
-from .records import EngineStatus, Lease, Role
+from .probes import NO_ROUTES
+from .records import EngineStatus, Lease, Role, RouteNeed
 from .routing import Load, Router
 
 STALL_SECONDS = 20.0
@@ -70,8 +72,9 @@ class Engine:
 
 
 class FleetView:
-    def __init__(self, settings: EngineSettings, http: aiohttp.ClientSession) -> None:
+    def __init__(self, settings: EngineSettings, http: aiohttp.ClientSession, route_need: RouteNeed) -> None:
         self.settings = settings
+        self.route_need = route_need
         self._http = http
         self.engines: dict[str, Engine] = {}
         self.router = Router(shared_cache=settings.shared_cache)
@@ -104,7 +107,7 @@ class FleetView:
         changed = live != self.live
         self.live, now = live, time.monotonic()
         for url, engine in self.engines.items():
-            status = statuses.get(url) or EngineStatus()
+            status = self._judged_by_routes(url, statuses.get(url) or EngineStatus())
             changed |= status != engine.status
             if status.waiting_for != engine.status.waiting_for:
                 engine.waiting_since = now
@@ -121,6 +124,17 @@ class FleetView:
         if changed:
             self._updated.set()
             self._updated = asyncio.Event()
+
+    def _judged_by_routes(self, url: str, status: EngineStatus) -> EngineStatus:
+        """An engine that lacks routes gets a warning if they are wanted, and no calls if they are required."""
+        if status.gives_routes or self.route_need == "none":
+            return status
+        lack = None if status.gives_routes is None else f"engine {url} {NO_ROUTES}"
+        if self.route_need == "required":
+            return replace(status, serves={}, problem=status.problem or lack)
+        if lack:
+            return replace(status, warnings=[*status.warnings, f"training goes on without routing replay: {lack}"])
+        return status
 
     async def next_update(self, seconds: float) -> None:
         with suppress(TimeoutError):

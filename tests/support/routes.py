@@ -5,9 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from transformers import AutoModelForCausalLM
 
 from forgeway.mixture.npy import write_routes
 from forgeway.types import Call, Routes
+from tests.support.training import save_byte_model
 
 
 def as_routes(start, experts):
@@ -79,3 +81,19 @@ def followed_logprobs(model, pairs, routes_of, weigh):
 
 def softmax_weights(_router, logits, experts):
     return logits.softmax(-1).gather(-1, experts)
+
+
+def save_near_ties(folder, nudge):
+    """A qwen3_moe whose 8 experts come in twins, with logits a factor of `1 + nudge` apart. A token takes 3 of them.
+
+    Models with opposite nudges differ as little as rounding makes them, but each takes the other twin in third place.
+    """
+    shape = {"hidden_size": 64, "head_dim": 32, "num_attention_heads": 2, "num_key_value_heads": 1}  # for vLLM
+    experts = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32, "norm_topk_prob": True}
+    save_byte_model(folder, "qwen3_moe", **shape, **experts)
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    for layer in model.model.layers:
+        weight = layer.mlp.gate.weight.detach()
+        weight[1::2] = weight[::2] * (1 + nudge)
+    model.save_pretrained(folder)
+    return str(folder)

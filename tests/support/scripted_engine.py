@@ -9,6 +9,8 @@ it holds the running ones, which then go on with the weights that it has by then
 """
 
 import asyncio
+import base64
+import io
 import json
 import math
 import threading
@@ -19,6 +21,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import orjson
 from aiohttp import web
 from tokenizers import Tokenizer
@@ -53,6 +56,12 @@ def scripted_logprobs(prompt, completion, weights=BASE):
     return [-(hash((seed, before, token)) % 255 + 1) / 64 for before, token in pairs]
 
 
+def scripted_routes(ids):
+    """For a mixture of 2 layers and 300 experts, 2 for each token. They tell each token's id and position."""
+    routes = [[[token % 299, 299], [position % 299, 299]] for position, token in enumerate(ids)]
+    return np.array(routes, np.uint16).reshape(-1, 2, 2)
+
+
 def save_scripted_version(folder, weights=None):
     """Write a version's folder (LoRA or full: the engine takes it as either) and return its probe."""
     folder = Path(folder)
@@ -75,6 +84,7 @@ class ScriptedEngine:
     bad_speculation: every second sampled token has a wrong logprob.  hung: the core stands still.
     no_metrics.  no_cache: prefix caching is off.  built_in: it says that it is the built-in engine.
     no_generate: it was started without --enable-scale-out.
+    routes: it was started with --enable-return-routed-experts.  short_routes: those of calls lack a token.
 
     `block` is the size of its cache's blocks. `slots` is how many requests run at once; the others, probes too, queue.
     """
@@ -346,6 +356,8 @@ class ScriptedEngine:
             choice = _choice(ids[start:end], logprobs[start:end], ending)
             if body.get("logprobs"):
                 choice["logprobs"]["top_logprobs"] = self._top_logprobs(body, choice["token_ids"])
+            if ending and "routes" in self.faults:
+                choice["routed_experts"] = self._routed_experts(body, ids)
             return _as_generated(choice, spans if ending else None) if request.path == GENERATE else choice
 
         if body.get("stream"):
@@ -384,6 +396,11 @@ class ScriptedEngine:
         handover = (body.get("kv_transfer_params") or {}).get("do_remote_decode")
         transfer = {"do_remote_prefill": True, "remote_port": self.port} if handover else None
         return _json({"choices": [choice], "usage": usage, "kv_transfer_params": transfer})
+
+    def _routed_experts(self, body, ids):
+        start = body.get("routed_experts_prompt_start", 0) + ("short_routes" in self.faults and "path" in body)
+        np.save(file := io.BytesIO(), scripted_routes([*body["prompt"], *ids][:-1])[start:])
+        return base64.b64encode(file.getvalue()).decode()
 
     def _top_logprobs(self, body, ids):
         margin = 1 if "raw_logprobs" in self.faults else 1 / body["temperature"]
