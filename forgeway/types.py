@@ -85,6 +85,8 @@ class Probe:
     """The logprobs under version 0, which reveal an engine that loads an adapter but does not apply it."""
     canary_logprobs: list[float] | None = None
     """The logprobs under the adapter in the version's `CANARY_FOLDER`. None with full weights, and from release 0.1.0."""
+    canary_logprobs_without: dict[str, list[float]] = field(default_factory=dict)
+    """What an engine would give that drops one kind of the canary's modules, by vLLM's name for that kind."""
 
 
 class VersionState(StrEnum):

@@ -6,6 +6,7 @@
 import logging
 import math
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -115,8 +116,10 @@ class Learner:
             self._snapshots.append(SavedModel(folders.DRAFT, self.draft.optimizer.snapshot(), self.draft.model.files))
         if not all(self._ranks.compute.gather(all(map(math.isfinite, logprobs)))):
             raise StepFailed("its update gave logprobs that are not finite; lower the learning rate")
-        canary = self._canary.logprobs if self._canary else None
-        return Probe(ids=self._probe_ids, logprobs=logprobs, base_logprobs=self._base_logprobs, canary_logprobs=canary)
+        probe = Probe(ids=self._probe_ids, logprobs=logprobs, base_logprobs=self._base_logprobs)
+        if canary := self._canary:
+            return replace(probe, canary_logprobs=canary.logprobs, canary_logprobs_without=canary.logprobs_without)
+        return probe
 
     def write(self, folder: Path) -> str | None:
         """Write the snapshot as a version's folder, or say why it cannot be written now."""

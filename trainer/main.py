@@ -19,6 +19,7 @@ from forgeway.pool import Pool, TrainerLock, open_pool
 from forgeway.settings import Settings
 from forgeway.up.children import report_error
 
+from .model.adapter import adapts_experts
 from .rank_calls import AllRanks
 from .ranks import Ranks
 from .versions import Progress
@@ -73,8 +74,15 @@ async def lead(settings: Settings, job: Job, all_ranks: AllRanks) -> None:
     async with open_pool(settings) as opened:
         pool = opened.retrying(math.inf)  # the trainer waits out any outage of Postgres
         async with pool.trainer_lock(lambda: asdict(progress) | own_settings) as lock:
+            train = settings.train
+            if await pool.experiment.leaves_experts_alone():
+                train = train.model_copy(update={"lora_experts": False})
+                await all_ranks.leave_experts_alone()
             await pool.experiment.check_identity(
-                tokenizer=fingerprint, lora_rank=settings.train.lora_rank, lora_alpha=settings.train.adapter_alpha
+                tokenizer=fingerprint,
+                lora_rank=train.lora_rank,
+                lora_alpha=train.adapter_alpha,
+                lora_experts=adapts_experts(settings.model, train),
             )
             await job(pool, lock, all_ranks, progress)
     await all_ranks.dismiss()

@@ -31,6 +31,10 @@ class AllRanks:
         self._compute = _CallThread(self, ranks.compute, ranks)
         self._disk = _CallThread(self, ranks.disk, ranks)
 
+    async def leave_experts_alone(self) -> None:
+        """Turn `train.lora_experts` off on every rank, before the first `load`."""
+        await self._compute.call(AllRanks._leave_experts_alone)
+
     async def load(self, path: str | None) -> None:
         """Start from the version in this folder, or from the base model. This comes before any other call."""
         await self._compute.call(AllRanks._load, path)
@@ -49,6 +53,10 @@ class AllRanks:
 
     async def dismiss(self) -> None:
         await asyncio.gather(self._compute.dismiss(), self._disk.dismiss())
+
+    def _leave_experts_alone(self) -> None:
+        train = self._settings.train.model_copy(update={"lora_experts": False})
+        self._settings = self._settings.model_copy(update={"train": train})
 
     def _load(self, path: str | None) -> None:
         if self._learner is not None and path is not None:

@@ -17,6 +17,7 @@ class Experiment(Part):
         tokenizer: str | None = None,
         lora_rank: int | None = None,
         lora_alpha: int | None = None,
+        lora_experts: bool | None = None,
     ) -> None:
         """Refuse a model, tokenizer or adapter other than the experiment's. None means that the caller does not use it.
 
@@ -24,7 +25,7 @@ class Experiment(Part):
         they may change, so that a first start with a wrong setting does not use up the experiment's name.
         """
         stored = await tx.one(
-            """SELECT model, tokenizer, lora_rank, lora_alpha, EXISTS (SELECT FROM _calls) AS called,
+            """SELECT model, tokenizer, lora_rank, lora_alpha, lora_experts, EXISTS (SELECT FROM _calls) AS called,
                       EXISTS (SELECT FROM _versions WHERE version > 0) AS trained
                FROM _experiment FOR UPDATE"""
         )
@@ -34,6 +35,7 @@ class Experiment(Part):
             ("tokenizer", stored.tokenizer, tokenizer, used),
             ("train.lora_rank", stored.lora_rank, lora_rank, stored.trained),
             ("train.lora_alpha", stored.lora_alpha, lora_alpha, stored.trained),
+            ("train.lora_experts", stored.lora_experts, lora_experts, stored.trained),
         ):
             if is_fixed and old is not None and new is not None and old != new:
                 raise ForgewayError(
@@ -43,11 +45,23 @@ class Experiment(Part):
         await tx.run(
             """UPDATE _experiment
                SET model = :model, tokenizer = coalesce(:tokenizer, tokenizer),
-                   lora_rank = coalesce(:rank, lora_rank), lora_alpha = coalesce(:alpha, lora_alpha)""",
+                   lora_rank = coalesce(:rank, lora_rank), lora_alpha = coalesce(:alpha, lora_alpha),
+                   lora_experts = coalesce(:experts, lora_experts)""",
             model=self._settings.model,
             tokenizer=tokenizer,
             rank=lora_rank,
             alpha=lora_alpha,
+            experts=lora_experts,
+        )
+
+    @transactional
+    async def leaves_experts_alone(self, tx: Transaction) -> bool:
+        """Whether the experiment must go on without an adapter on experts, whatever `train.lora_experts` says now."""
+        return bool(
+            await tx.value(
+                """SELECT from_0_1 OR (lora_experts IS NOT TRUE AND EXISTS (SELECT FROM _versions WHERE version > 0))
+                   FROM _experiment"""
+            )
         )
 
     @transactional

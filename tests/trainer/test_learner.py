@@ -101,7 +101,8 @@ def test_a_folder_loads_as_it_is_and_resumes_exactly(tiny_settings, tmp_path, fa
     if rank:
         config = json.loads((folder / "adapter_config.json").read_text())
         assert (config["r"], config["lora_alpha"], config["lora_dropout"]) == (4, 8, 0)
-        assert not config["target_parameters"] and not config["rank_pattern"], "engines serve plain LoRA"
+        assert not config["rank_pattern"], "engines serve plain LoRA"
+        assert bool(config["target_parameters"]) == (family == "gpt_oss"), "vLLM takes only gpt-oss's experts fused"
         loaded = PeftModel.from_pretrained(loaded, folder)
     assert plain_logprobs(loaded, [(probe.ids[:1], probe.ids[1:])])[0].tolist() == pytest.approx(
         probe.logprobs, abs=1e-3

@@ -17,11 +17,14 @@ from transformers.utils.logging import disable_progress_bar
 from forgeway.errors import ForgewayError
 from forgeway.hub import load_text_config, load_tokenizer
 from forgeway.hub.checkpoint import Checkpoint, Weights
+from forgeway.lora.expert_files import is_expert_factor
 from forgeway.types import Version
 
 from . import folders
 from .hf_files import AdapterFiles, ModelFiles, Update
 from .model_folder import copy_companion_files, read_config, write_model
+
+_NOT_FOR_PEFT = "PEFT would load it without its experts, so for PEFT or transformers, export again with --merge"
 
 
 def export_weights(model: str, version: Version, to: Path, *, merge: bool, dtype: str) -> str:
@@ -59,8 +62,11 @@ def _write(model: str, version: Version, folder: Path, merge: bool, dtype: torch
     else:
         files = AdapterFiles(LoraConfig.from_pretrained(version.path), model)
         if not merge:
-            files.write(folder, files.read(Path(version.path)))
+            weights = dict(files.read(Path(version.path)))
+            files.write(folder, weights.items())
             load_tokenizer(model).save_pretrained(folder)
+            if files.expert_form and not files.expert_form.loads_in_peft and any(map(is_expert_factor, weights)):
+                return f"an adapter for {model} in vLLM's form. {_NOT_FOR_PEFT}"
             return f"a PEFT adapter for {model}"
         _write_merged(files.checkpoint, files.updates(Path(version.path)), folder, dtype)
     return "a Hugging Face model"

@@ -19,8 +19,12 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from forgeway.errors import ForgewayError
 from forgeway.hub.checkpoint import Checkpoint, Weights, adapter_names
 from forgeway.hub.wrappers import PEFT_PREFIX
+from forgeway.lora.expert_files import file_tensors, is_expert_factor, naming_experts, take_experts
+from forgeway.lora.experts import PROJECTIONS, Factors, weight_update
+from forgeway.lora.families import load_family
 
 from .model_folder import write_model
 
@@ -34,6 +38,7 @@ class AdapterFiles:
     def __init__(self, config: LoraConfig, source: str) -> None:
         self.checkpoint = Checkpoint(source)
         self.scale = config.lora_alpha / config.r
+        self.expert_form = load_family(source).experts
         self._config = copy.deepcopy(config)
         self._config.inference_mode = True
         if self.checkpoint.is_wrapped:
@@ -48,20 +53,35 @@ class AdapterFiles:
         return files
 
     def write(self, folder: Path, weights: Weights) -> None:
-        tensors = {name.removesuffix(".default.weight") + ".weight": weight for name, weight in weights}
+        config, tensors = self._config, dict[str, Tensor]()
+        for name, weight in weights:
+            if is_expert_factor(name):
+                assert self.expert_form is not None
+                tensors.update(file_tensors(name, weight, self.expert_form))
+                config = naming_experts(self._config, self.expert_form)
+            else:
+                tensors[name.removesuffix(".default.weight") + ".weight"] = weight
         stored = {self.checkpoint.adapter_key(name): tensor for name, tensor in tensors.items()}
         save_file(stored, folder / _ADAPTER_FILE, metadata={"format": "pt"})
-        self._config.save_pretrained(str(folder))
+        config.save_pretrained(str(folder))
 
     def read(self, folder: Path) -> Iterator[tuple[str, Tensor]]:
-        stored = load_file(folder / _ADAPTER_FILE)
-        for key, name in adapter_names(self.checkpoint.skeleton, stored).items():
-            yield name.removesuffix(".weight") + ".default.weight", stored[key]
+        experts, linear = self._read(folder)
+        for name, weight in linear.items():
+            yield name.removesuffix(".weight") + ".default.weight", weight
+        for module, factors in experts.items():
+            yield from ((f"{PEFT_PREFIX}{module}.{name}", factor) for name, factor in factors.items())
 
     def updates(self, folder: Path) -> dict[str, Update]:
         """By the name of each weight of the decoder that the adapter in this folder changes."""
-        weights = dict(self.read(folder))
-        updates: dict[str, Update] = {}
+        experts, weights = self._read(folder)
+        updates: dict[str, Update] = {
+            f"{module}.{projection}": partial(
+                weight_update, self.checkpoint.skeleton.get_submodule(module), factors, self.scale, projection
+            )
+            for module, factors in experts.items()
+            for projection in PROJECTIONS
+        }
         for name, lora_a in weights.items():
             if ".lora_A." in name:
                 layer = name.removeprefix(PEFT_PREFIX).partition(".lora_A.")[0]
@@ -71,6 +91,16 @@ class AdapterFiles:
                 else:
                     updates[f"{layer}.weight"] = partial(Tensor.matmul, lora_b, lora_a)
         return updates
+
+    def _read(self, folder: Path) -> tuple[dict[str, Factors], dict[str, Tensor]]:
+        """The experts' factors, and the linear layers' tensors."""
+        stored, decoder = load_file(folder / _ADAPTER_FILE), self.checkpoint.skeleton
+        try:
+            return take_experts({name: stored[key] for key, name in adapter_names(decoder, stored).items()}, decoder)
+        except ValueError as error:
+            raise ForgewayError(
+                f"cannot use the adapter in {folder}: {error}; use the model that it was trained on"
+            ) from None
 
 
 class ModelFiles:

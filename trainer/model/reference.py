@@ -4,15 +4,11 @@ Invariant: scoring leaves the policy as it was, also when the reference is the p
 """
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from peft.tuners.lora import LoraLayer
-from torch import nn
 
 from forgeway.errors import ForgewayError
 from forgeway.hub import load_decoder, load_tokenizer, tokenizer_fingerprint
@@ -22,6 +18,7 @@ from ..ranks import Ranks
 from ..step.batch import Logprobs, StepFailed
 from ..tree import Forest
 from ..tree.context_parallel import ContextGroup
+from .adapter import without_adapter
 from .trained import FrozenModel, TrainedModel
 
 log = logging.getLogger(__name__)
@@ -43,7 +40,7 @@ class Reference:
         except ValueError as error:
             raise StepFailed(f"the reference model cannot score it: {error}") from None
         own: dict[str, NDArray[np.float32]] = {}
-        with torch.no_grad(), self._model.precision(), _without_adapter(self._model.module):
+        with torch.no_grad(), self._model.precision(), without_adapter(self._model.module):
             for part in parts:
                 flat = scorer.score(part).logprobs.cpu()
                 if part.keys:
@@ -92,16 +89,3 @@ def _another_vocabulary(teacher: str, model: str) -> ForgewayError:
         f"the teacher {teacher!r} has another vocabulary than {model!r}, so it cannot score the policy's tokens; "
         f"set {_SETTING} to a model with the same tokenizer"
     )
-
-
-@contextmanager
-def _without_adapter(model: nn.Module) -> Iterator[None]:
-    """PEFT's own switch also toggles `requires_grad`, which FSDP reads. A scale of 0 touches no weight."""
-    layers = [layer for layer in model.modules() if isinstance(layer, LoraLayer)]
-    for layer in layers:
-        layer.set_scale("default", 0)
-    try:
-        yield
-    finally:
-        for layer in layers:
-            layer.set_scale("default", 1)

@@ -6,18 +6,15 @@ Trained weights are always FP32. In bfloat16 the layers compute in it, and froze
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from peft import LoraConfig, get_peft_model
-from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 
 from forgeway.errors import ForgewayError
 from forgeway.settings import TrainSettings
@@ -27,6 +24,7 @@ from ..experts.replay import start_replay
 from ..ranks import Ranks
 from ..tree import Scorer
 from ..tree.context_parallel import ContextGroup
+from .adapter import nonzero_adapter, with_adapter
 from .calibration import Calibration
 from .layers import Layers
 from .onednn import use_onednn
@@ -94,13 +92,13 @@ class TrainedModel(PlacedModel):
         self.files: AdapterFiles | ModelFiles
         self.module = decoder
         if train.lora_rank:
-            self.module = adapted = _with_adapter(decoder, train)
+            self.module = adapted = with_adapter(decoder, source, train)
             self.files = AdapterFiles(adapted.peft_config["default"], source)
         else:
             self.files = ModelFiles(decoder, source)
         self.module.eval()
         self.layers = Layers(decoder)
-        with _nonzero_adapter(self.module):
+        with nonzero_adapter(self.module):
             self._place()
             try:
                 self._tune(train, compile=on_gpu if train.compile == "auto" else train.compile)
@@ -129,38 +127,3 @@ class TrainedModel(PlacedModel):
         self.footprint = calibration.measure()
         if self.layers.is_compiled:
             log.info("compiled and checked the layers in %.0f s", time.monotonic() - started)
-
-
-@contextmanager
-def _nonzero_adapter(model: nn.Module) -> Iterator[None]:
-    """A new adapter adds zero, so a check could not see a fault in it. Inside, it has random weights."""
-
-    def second_matrices() -> list[Tensor]:
-        return [weight.detach() for name, weight in model.named_parameters() if ".lora_B." in name]
-
-    for weight in second_matrices():
-        weight.normal_(std=0.01, generator=torch.Generator(weight.device).manual_seed(0))
-    yield
-    for weight in second_matrices():
-        weight.zero_()
-
-
-def _with_adapter(decoder: PreTrainedModel, train: TrainSettings) -> Any:
-    # PEFT's "all-linear" would also adapt fused experts and routers, in a form that engines do not load.
-    head = decoder.get_output_embeddings()
-    linear = {name: layer for name, layer in decoder.named_modules() if isinstance(layer, nn.Linear | Conv1D)}
-    config = LoraConfig(
-        r=train.lora_rank,
-        lora_alpha=train.adapter_alpha,
-        target_modules=[name for name, layer in linear.items() if layer is not head],
-        fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in linear.values()),
-        task_type="CAUSAL_LM",
-    )
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(train.seed)
-        adapted = get_peft_model(decoder, config)
-    for layer in adapted.modules():
-        if isinstance(layer, LoraLayer):
-            # PEFT would copy each input to the adapter's FP32, only for autocast to round it back.
-            layer.cast_input_dtype_enabled = False
-    return adapted

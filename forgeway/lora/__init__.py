@@ -1,0 +1,4 @@
+"""What the trainer, the built-in engine and vLLM's command line must agree on about an adapter. Private.
+
+Only `families` can be imported without torch.
+"""
