@@ -29,6 +29,9 @@ ASSUMED_LIMIT = 32768
 CACHE_LENGTHS = (300, 900, 2700, 8100)
 """Only whole blocks are cached. A block is mostly 256 tokens or fewer, but for a hybrid model it can be thousands."""
 _NOISE = 1e-3
+_CLEARLY_NEARER = 0.75
+"""Of two equally strong kinds of module that are dropped, either one leaves 0.71 of the gap unexplained."""
+_TARGET_MODULES = "start it with --lora-target-modules as `forgeway engine --print-vllm-command` gives it, if at all"
 
 
 class ModelCard(msgspec.Struct):
@@ -279,11 +282,22 @@ def compare_canary(base: Sequence[float], adapted: Sequence[float], probe: Probe
         )
     # The engine's own rounding, or its quantisation, shows on the base model. The canary may amplify it.
     rounding = mean_gap(base, probe.base_logprobs)
-    if not (gap := mean_gap(adapted, probe.canary_logprobs)) <= expected / 3 + 2 * rounding:  # also true of NaN
+    gap = mean_gap(adapted, probe.canary_logprobs)
+    gaps_without = {
+        kind: mean_gap(adapted, without)
+        for kind, without in probe.canary_logprobs_without.items()
+        if mean_gap(without, probe.canary_logprobs) > max(expected / 10, 2 * rounding)  # or rounding could explain it
+    }
+    nearest = min(gaps_without, key=gaps_without.__getitem__, default=None)
+    if nearest and gaps_without[nearest] < _CLEARLY_NEARER * gap:
+        return (
+            "drops part of each adapter: under the canary adapter, its logprobs are nearer to the trainer's without "
+            f"{nearest} than with it; {_TARGET_MODULES}"
+        )
+    if not gap <= expected / 3 + 2 * rounding:  # also true of NaN
         return (
             f"applies adapters otherwise than the trainer: under the canary adapter, which moves logprobs by "
-            f"{expected:.2g}, theirs are {gap:.2g} apart; it must adapt every linear layer, so start it without "
-            "--lora-target-modules"
+            f"{expected:.2g}, theirs are {gap:.2g} apart; {_TARGET_MODULES}"
         )
     return None
 
