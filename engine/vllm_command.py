@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from forgeway.errors import ForgewayError
+from forgeway.lora.families import EXPERTS, load_family
 from forgeway.mixture.config import load_mixture
 from forgeway.settings import Settings
 
@@ -52,6 +53,8 @@ def vllm_command(settings: Settings, *, host: str, port: int, own_flags: Sequenc
         environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
         arguments += ["--enable-lora", "--max-loras", "4"]
         arguments += ["--max-lora-rank", str(min(size for size in _LORA_RANKS if size >= rank))]
+        if modules := _adapted_modules(settings):
+            arguments += ["--lora-target-modules", *modules]
         # With --data-parallel-size, vLLM would start several API servers, and then refuse to load adapters as it runs.
         arguments += ["--api-server-count", "1"]
     if draft := settings.train.draft_model:
@@ -78,3 +81,14 @@ def _returns_routes(settings: Settings, own_flags: Sequence[str]) -> bool:
             f"vLLM gives no routes with {obstacle}; leave that out, or set train.routing_replay to false"
         )
     return not obstacle
+
+
+def _adapted_modules(settings: Settings) -> list[str]:
+    """Empty if they are not known. vLLM then keeps room for an adapter in every layer, the head and routers included."""
+    try:
+        family = load_family(settings.model)
+    except ForgewayError:  # the model may be only on vLLM's machine
+        return []
+    if family.linear and family.experts and settings.train.lora_experts:
+        return [*family.linear, EXPERTS]
+    return list(family.linear)
