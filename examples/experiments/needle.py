@@ -11,11 +11,9 @@ from lab import chat
 STATEMENTS = 3
 SYSTEM = {"role": "system", "content": "Answer with one name."}
 TASKS_PER_SEED = 10_000
-GROUPS, HELD_OUT, SAMPLES = 60, 96, 2
+GROUPS, HELD_OUT, SAMPLES = 40, 96, 2
 # One group to a step gives the most steps, and a run needs many more than 8 of them to have a lag of 8.
 SETTINGS = {"window.group_size": 16, "train.groups_per_step": 1, "train.lora_rank": 8, "window.fraction": 0.3}
-# A full window sets the lag. It holds more than 8 groups, because those with equal rewards take no step.
-LAG_1, LAG_8 = {"window.capacity": 1}, {"window.capacity": 14}
 
 _dataset = reasoning_gym.create_dataset(
     "needle_haystack", seed=0, min_num_statements=STATEMENTS, max_num_statements=STATEMENTS
