@@ -68,6 +68,8 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.dashboard_episodes
 
 experiments: $(READY)
+	$(BIN)/python examples/experiments/losses.py $(ARGS)
+	$(BIN)/python examples/experiments/window.py $(ARGS)
 	$(BIN)/python examples/experiments/domains.py $(ARGS)
 	$(BIN)/python examples/experiments/speed.py $(ARGS)
 	$(BIN)/python examples/experiments/format.py $(ARGS)
