@@ -71,7 +71,7 @@ def build_learner(options, folder):
         train["gpu_memory_fraction"] = min(1, options.gpu_memory * 2**30 / torch.cuda.mem_get_info()[1])
     save_weightless_model(folder, options.shape)
     settings = Settings(model=folder, home=folder, train=train)
-    return Learner(settings, Ranks(device), load=lambda _, dtype: random_decoder(options.shape, dtype, device))
+    return Learner(settings, Ranks(device), load=lambda _, dtype, lazy: random_decoder(options.shape, dtype, device))
 
 
 def workload(name, vocabulary, options):

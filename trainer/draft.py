@@ -55,7 +55,8 @@ class Draft:
     def __init__(self, source: str, policy: TrainedModel, train: TrainSettings, ranks: Ranks) -> None:
         self._source = source
         self._learning_rate = train.draft_learning_rate
-        full_weights = train.model_copy(update={"lora_rank": 0, "compile": False, "routing_replay": False})
+        own = {"lora_rank": 0, "compile": False, "routing_replay": False, "expert_parallel": 1}
+        full_weights = train.model_copy(update=own)
         load = partial(load_decoder, setting="train.draft_model")
         self.model = TrainedModel(source, load, train=full_weights, ranks=ranks)
         ours, theirs = self.model.config.vocab_size, policy.config.vocab_size

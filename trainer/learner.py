@@ -21,6 +21,7 @@ from .checkpoint import folders
 from .checkpoint.hf_files import AdapterFiles
 from .checkpoint.write import SavedModel, write_version
 from .draft import Draft
+from .loading.quantized_base import check_engines_can_swap
 from .model.reference import load_reference
 from .model.token_budget import limit_gpu_memory
 from .model.trained import LoadDecoder, TrainedModel
@@ -46,6 +47,7 @@ class Learner:
         self._snapshots: list[SavedModel] = []
         self._grad_norm = math.nan
         train = settings.train
+        check_engines_can_swap(settings)
         limit_gpu_memory(ranks.device, train.gpu_memory_fraction)
         try:
             self.policy = TrainedModel(settings.model, load, train=train, ranks=ranks)

@@ -32,17 +32,25 @@ _WEIGHT_FILES = (
 )
 
 
-def load_decoder(source: str, dtype: Any, *, setting: str = _MODEL_SETTING, **options: Any) -> "PreTrainedModel":
+class UnknownQuantization(Exception):
+    """The message completes "because …". `loading` adds the fix."""
+
+
+def load_decoder(source: str, dtype: Any, *, setting: str = _MODEL_SETTING, lazy: bool = False) -> "PreTrainedModel":
     """Load a causal language model on the CPU. `dtype` is a `torch.dtype`, or "auto" for the checkpoint's own.
 
-    `options` go to transformers' `from_pretrained`.
+    A quantized checkpoint is dequantized. With `lazy`, the weights are left for `reading.take_reader` to read in shards.
     """
     from safetensors import SafetensorError
     from transformers import AutoModelForCausalLM
 
-    options = {"config": load_text_config(source, setting=setting), "key_mapping": KEY_MAPPING} | options
+    from .quantized import take_quantization
+    from .reading import reading
+
+    config = load_text_config(source, setting=setting)
+    options = {"config": config, "key_mapping": KEY_MAPPING}
     try:
-        with loading(source, setting):
+        with loading(source, setting), reading(take_quantization(config), lazy=lazy):
             load = AutoModelForCausalLM.from_pretrained
             decoder, report = _local_first(load, source, dtype=dtype, output_loading_info=True, **options)
     except (SafetensorError, RuntimeError) as error:
@@ -127,6 +135,11 @@ def loading(source: str, setting: str = _MODEL_SETTING) -> Iterator[None]:
     _refuse_adapter(source, setting)
     try:
         yield
+    except UnknownQuantization as error:
+        raise ForgewayError(
+            f"cannot load the model {source!r}, because {error}. Set {setting} to an unquantized checkpoint of it, "
+            "or to one in FP8 or MXFP4"
+        ) from None
     except (OSError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
         raise ForgewayError(

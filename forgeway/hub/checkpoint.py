@@ -27,9 +27,9 @@ from transformers.core_model_loading import (
     rename_source_key,
     revert_weight_conversion,
 )
-from transformers.modeling_utils import load_state_dict
 
-from . import load_text_config, weight_files
+from . import load_text_config, loading, weight_files
+from .quantized import open_weights, take_quantization
 from .wrappers import KEY_MAPPING, PEFT_PREFIX, without_wrapper
 
 Weights = Iterable[tuple[str, Tensor]]
@@ -50,7 +50,8 @@ class Checkpoint:
     def __init__(self, source: str) -> None:
         self.source = source
         config = load_text_config(source)
-        self.tensors = {key: tensor for file in weight_files(source) for key, tensor in load_state_dict(file).items()}
+        with loading(source):
+            self.tensors = open_weights(weight_files(source), take_quantization(config), torch.float32)
         with torch.device("meta"):
             # Any other type would become torch's default for a moment, in all threads.
             self.skeleton: PreTrainedModel = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
@@ -71,13 +72,13 @@ class Checkpoint:
         return name in self._keys
 
     def read(self) -> Iterator[tuple[str, Tensor]]:
-        """The decoder's weights and buffers, in the types that they are stored in."""
+        """The decoder's weights and buffers, in the types that they are stored in, or in FP32 if they are quantized."""
         for name, key in self._keys.items():
-            yield name, self.tensors[key]
+            yield name, self.tensors[key][...]
         for first_name, conversion in self._conversions.items():
             converter = copy.deepcopy(conversion.converter)
             for key, pattern in conversion.patterns.items():
-                converter.add_tensor(first_name, key, pattern, self.tensors[key])
+                converter.add_tensor(first_name, key, pattern, self.tensors[key][...])
             for name, tensor in converter.convert(first_name, model=self.skeleton, config=self.skeleton.config).items():
                 yield name, tensor[0] if isinstance(tensor, list) else tensor
 

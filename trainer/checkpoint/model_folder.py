@@ -67,7 +67,7 @@ def _completed(base: Checkpoint, weights: Weights) -> Iterator[tuple[str, Tensor
         del remaining[key]
         yield key, tensor
     for key in remaining:
-        yield key, base.tensors[key]
+        yield key, base.tensors[key][...]
 
 
 def _write_tensors(folder: Path, tensors: Weights) -> None:

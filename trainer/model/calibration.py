@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..loading.expert_parallel import without_exchange
 from ..tree import Forest, Scorer
 from ..tree.fast_paths import passes_check, tolerance_for
 from ..tree.patching import swapped
@@ -112,7 +113,8 @@ class Calibration:
             nonlocal output
             kind = call.layer if every else tuple((name, w.shape) for name, w in call.layer.named_parameters())
             if kind not in by_kind:
-                by_kind[kind] = trial(call, hidden)
+                with without_exchange(call.layer):
+                    by_kind[kind] = trial(call, hidden)
                 output = call(hidden)
             results.append(by_kind[kind])
             return output

@@ -59,12 +59,14 @@ def load_reference(settings: Settings, policy: TrainedModel, ranks: Ranks) -> Re
     ours = load_tokenizer(settings.model).backend_tokenizer
     if tokenizer_fingerprint(load_tokenizer(source, setting=_SETTING).backend_tokenizer) != tokenizer_fingerprint(ours):
         raise _another_vocabulary(source, settings.model)
-    decoder = load_decoder(source, policy.dtype, setting=_SETTING)
+    decoder = load_decoder(source, policy.dtype, setting=_SETTING, lazy=ranks.size > 1)
     # The sizes may differ beyond the tokenizer's ids: models of one family pad their embeddings differently.
     if decoder.config.get_text_config().vocab_size < min(ours.get_vocab_size(), policy.config.vocab_size):
         raise _another_vocabulary(source, settings.model)
+    expert_parallel = train.expert_parallel if source == settings.model else 1  # a teacher may have no experts
     try:
-        return Reference(_sharing(FrozenModel(decoder, policy.dtype, ranks), policy.scorer.context), ranks)
+        reference = FrozenModel(decoder, policy.dtype, ranks, expert_parallel)
+        return Reference(_sharing(reference, policy.scorer.context), ranks)
     except ValueError as error:
         raise ForgewayError(f"cannot use {source!r} as {_SETTING}: {error}") from None
     except torch.OutOfMemoryError:

@@ -6,9 +6,9 @@ Trained weights are always FP32. In bfloat16 the layers compute in it, and froze
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,8 @@ from forgeway.settings import TrainSettings
 
 from ..checkpoint.hf_files import AdapterFiles, ModelFiles
 from ..experts.replay import start_replay
+from ..loading.expert_parallel import ExpertParallel
+from ..loading.shards import reading_shards
 from ..ranks import Ranks
 from ..tree import Scorer
 from ..tree.context_parallel import ContextGroup
@@ -31,7 +33,9 @@ from .onednn import use_onednn
 
 log = logging.getLogger(__name__)
 
-LoadDecoder = Callable[[str, torch.dtype], PreTrainedModel]
+
+class LoadDecoder(Protocol):
+    def __call__(self, source: str, dtype: torch.dtype, /, *, lazy: bool) -> PreTrainedModel: ...
 
 
 class PlacedModel:
@@ -50,31 +54,43 @@ class PlacedModel:
         # A forward uses each weight once, and a cached copy that was made without gradients would cut them off.
         return torch.autocast(self._ranks.device.type, torch.bfloat16, enabled=enabled, cache_enabled=False)
 
-    def _place(self) -> None:
-        """Layer by layer, so that no rank ever holds the whole model in FP32."""
+    def _place(self, decoder: PreTrainedModel, expert_parallel: int) -> None:
         ranks = self._ranks
-        mesh = init_device_mesh(ranks.device.type, (ranks.size,)) if ranks.size > 1 else None
+        experts = ExpertParallel(decoder, expert_parallel, ranks) if expert_parallel > 1 else None
+        if ranks.size == 1:
+            for module in self._prepared_modules():
+                module.to(ranks.device)
+            return
+        mesh = init_device_mesh(ranks.device.type, (ranks.size,))
         policy = MixedPrecisionPolicy(param_dtype=self.dtype, reduce_dtype=torch.float32)
+        placement = experts.placement if experts else None
+        with reading_shards(self.module, ranks.device):
+            for module in self._prepared_modules():
+                if experts:
+                    experts.split(module)
+                # By default the root stays gathered after a forward, and would miss the next update.
+                fully_shard(
+                    module, mesh=mesh, mp_policy=policy, reshard_after_forward=True, shard_placement_fn=placement
+                )
+
+    def _prepared_modules(self) -> Iterator[nn.Module]:
+        """Each layer and then the rest, so that the host never holds the whole model in FP32."""
         for module in (*self.layers.modules, self.module):
             if isinstance(vars(module).get("dropout"), float):
                 vars(module)["dropout"] = 0.0  # a few families drop out in the layer itself
             for weight in module.parameters():
                 if weight.requires_grad and weight.dtype != torch.float32:
                     weight.data = weight.data.float()
-            if mesh is None:
-                module.to(ranks.device)
-            else:
-                # By default the root stays gathered after a forward, and would miss the next update.
-                fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
+            yield module
 
 
 class FrozenModel(PlacedModel):
-    def __init__(self, decoder: PreTrainedModel, dtype: torch.dtype, ranks: Ranks) -> None:
+    def __init__(self, decoder: PreTrainedModel, dtype: torch.dtype, ranks: Ranks, expert_parallel: int) -> None:
         super().__init__(dtype, ranks)
         self.module = decoder.requires_grad_(False)
         self.module.eval()
         self.layers = Layers(decoder)
-        self._place()
+        self._place(decoder, expert_parallel)
         with self.precision():
             self.scorer = Scorer(self.module)
 
@@ -85,7 +101,7 @@ class TrainedModel(PlacedModel):
         half = train.dtype == "bfloat16" or (train.dtype == "auto" and on_gpu)
         super().__init__(torch.bfloat16 if half else torch.float32, ranks)
         self._context = ContextGroup.join(train.context_parallel, ranks.size)
-        decoder = load(source, self.dtype)
+        decoder = load(source, self.dtype, lazy=ranks.size > 1)
         self.config = decoder.config.get_text_config()
         self.context_length: float = getattr(self.config, "max_position_embeddings", None) or math.inf
         self.trains_head = not train.lora_rank
@@ -99,7 +115,7 @@ class TrainedModel(PlacedModel):
         self.module.eval()
         self.layers = Layers(decoder)
         with nonzero_adapter(self.module):
-            self._place()
+            self._place(decoder, train.expert_parallel)
             try:
                 self._tune(train, compile=on_gpu if train.compile == "auto" else train.compile)
             except ValueError as error:
