@@ -6,12 +6,21 @@ Invariant: they are frozen, and hold no tensor and no database object, so every 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import NamedTuple
 
 POLICY = "policy"
 """The model name by which an agent tells its own calls from those of a simulated user or a judge."""
 PINNED_PREFIX = f"{POLICY}@"
 CANARY_FOLDER = "canary"
 LARGEST_REWARD = 1e12
+
+
+class VersionSpan(NamedTuple):
+    """This version sampled the tokens `[start:end]` of a reply. Where spans overlap, any one of their versions did."""
+
+    version: int
+    start: int
+    end: int
 
 
 @dataclass(frozen=True, slots=True)

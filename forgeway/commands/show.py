@@ -58,6 +58,7 @@ async def _episode(pool: Pool, episode: Record) -> str:
 
 def _call(call: Record) -> str:
     parts = [f"{call['id']}: {call['prompt_tokens']} + {call['sampled_tokens']} tokens", call["finish_reason"]]
+    parts += ["version {version} from token {start} to {end}".format_map(span) for span in call["version_spans"] or ()]
     parts += [f"{name} reward {reward:g}" for name, reward in (call["rewards"] or {}).items()]
     if call["advantage"] is not None:
         parts.append(f"advantage {call['advantage']:+.3g}")

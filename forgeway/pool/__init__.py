@@ -29,7 +29,7 @@ from .episodes import Episodes
 from .errors import Conflict, NoDatabase, NoExperiment, NotFound, Superseded, Unavailable
 from .experiment import Experiment, require_experiment
 from .faults import Fault, Faults
-from .fleet import Fleet, FleetSession, FleetState
+from .fleet import LEASE_SECONDS, Fleet, FleetSession, FleetState
 from .open_replies import RESERVATION_SECONDS, OpenReplies, OpenReply
 from .processes import Processes
 from .reports.dashboard import CallTexts, Dashboard, Search
@@ -59,7 +59,7 @@ __all__ = [  # noqa: RUF022
     # The launcher, and corrected rewards
     "Correction", "Rescored", "RunLockRequest",
     # Versions and engines
-    "FleetSession", "FleetState", "VersionState", "is_pruned",
+    "FleetSession", "LEASE_SECONDS", "FleetState", "VersionState", "is_pruned",
     # Training
     "Batch", "Candidate", "ImportedEpisode", "TrainerLock", "Weights",
     # Reports and administration

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import asyncpg
 
 from .. import jsontext
-from ..types import PINNED_PREFIX, POLICY, Routes
+from ..types import PINNED_PREFIX, POLICY, Routes, VersionSpan
 from .db import Part, retried
 from .errors import NotFound
 
@@ -84,6 +84,7 @@ class NewCall:
     protocol: str
     model: str | None = None
     version: int = 0
+    version_spans: Sequence[VersionSpan] = ()
     parent_id: str | None = None
     base_id: str | None = None
     base_tokens: int = 0
@@ -148,7 +149,7 @@ _UPSERT_EPISODE = f"""
     INSERT INTO _episodes AS e (
         id, origin, task, owner, subject, num_calls, last_call_id, started_at, first_model, calls_before_policy
     ) VALUES (
-        $2, $34, $35, $36, $3, 1, CASE WHEN $5::text IS DISTINCT FROM 'upstream' THEN $1::text END,
+        $2, $35, $36, $37, $3, 1, CASE WHEN $5::text IS DISTINCT FROM 'upstream' THEN $1::text END,
         now() - make_interval(secs => $4::real), $32::text, CASE WHEN $33::boolean THEN 0 END
     ) ON CONFLICT (id) DO UPDATE SET {_COUNT_CALL} {_RETURN_EPISODE}
 """
@@ -159,7 +160,7 @@ _STORE = """
         id, episode_id, subject, seconds, created_at, excluded, queued_seconds, protocol, version, parent_id, base_id,
         base_tokens, base_messages, prompt_tokens, num_messages, fork_reason, fork_detail, history, tools_digest,
         instructed, tools, new_messages, new_ids, opener_tokens, sampling, completion_ids, logprobs, reply, overhang,
-        finish_reason, delivered, model
+        finish_reason, delivered, model, version_spans
     )
     SELECT $1, $2, $3, $4::real, greatest(
                now() - make_interval(secs => $4::real),
@@ -170,7 +171,7 @@ _STORE = """
                 WHEN only_policy AND $32 <> 'policy' AND $5::text IS DISTINCT FROM 'engine_error' THEN 'other_model'
                 ELSE $5 END,
            $6, $7, $8, $9, $10, $11, $12, $30, $13, $14, $15, $16, $17, $18, $19::json, $21,
-           $20::text::int[], $22, $23, $24::text::int[], $25, $26, $27, $28, $29, $31
+           $20::text::int[], $22, $23, $24::text::int[], $25, $26, $27, $28, $29, $31, $34
     FROM episode RETURNING ${index}::int
 """
 _ADD_REWARDS = """, rewards AS (
@@ -232,7 +233,7 @@ class Calls(Part):
         self, call: NewCall, *, episode: NewEpisode | None = None, open_reply: NewOpenReply | None = None
     ) -> None:
         """Commit a call, and its episode if that may be new. Repeating it after a lost connection stores it once."""
-        values = [*_values(call), self.is_policy(call.model), *(episode or ())]
+        values = [*_values(call), self.is_policy(call.model), _spans_json(call), *(episode or ())]
         rewards = (list(call.rewards), list(call.rewards.values())) if call.rewards else None
         routes = call.routes and (call.routes.start, call.routes.stop, call.routes.npy)
         # Each optional clause numbers its parameters from the end of those before it.
@@ -345,6 +346,11 @@ def _values(call: NewCall) -> list[Any]:
         model,
         None if call.excluded == "upstream" or (model and model.startswith(PINNED_PREFIX)) else model,
     ]
+
+
+def _spans_json(call: NewCall) -> str | None:
+    """None for a reply from one version, as nearly all are."""
+    return jsontext.jsonb([span._asdict() for span in call.version_spans]) if len(call.version_spans) > 1 else None
 
 
 def _int_array(ids: Sequence[int]) -> str:

@@ -23,9 +23,12 @@ _SELECT = """
     SELECT version, state, path, _versions.lora_rank, probe, current_schema() || '-' || token || '-v' || version AS name
     FROM _versions, _experiment
 """
-# Whether the group `g` has a trainable call that was sampled from weights which a rollback undid.
+# Whether the group `g` has a trainable call of which any token was sampled from weights which a rollback undid.
 FROM_ABANDONED = f"""EXISTS (
-    SELECT FROM _episodes e JOIN _calls c ON c.episode_id = e.id JOIN _versions v ON v.version = c.version
+    SELECT FROM _episodes e JOIN _calls c ON c.episode_id = e.id
+    JOIN _versions v ON v.version = ANY(
+        c.version || ARRAY(SELECT CAST(span ->> 'version' AS integer) FROM jsonb_array_elements(c.version_spans) span)
+    )
     WHERE e.group_id = g.id AND e.state = 'scored' AND c.excluded IS NULL AND c.delivered AND {UNDONE}
 )"""
 

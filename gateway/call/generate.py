@@ -15,12 +15,12 @@ from contextlib import aclosing
 from functools import partial
 from heapq import nlargest
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from forgeway.settings import Settings
-from forgeway.types import Routes
+from forgeway.types import Routes, VersionSpan
 
 from .. import offload
 from ..conversation import Delta, Message, Refusal, Request, TokenLogprob
@@ -43,6 +43,8 @@ class Completion(Sampled, frozen=True, kw_only=True):
     """A sampled reply, and how it was sampled."""
 
     version: int
+    """The oldest that sampled it."""
+    version_spans: list[VersionSpan]
     sampling: dict[str, Any]
     """The values that were used and, under `asked`, those of the client's that were overridden."""
     excluded: str | None
@@ -55,6 +57,14 @@ class Completion(Sampled, frozen=True, kw_only=True):
     """When it stopped waiting for an engine, on the monotonic clock."""
     failure: Refusal | None
     """The engine's failure after the first token, which the client gets once the call is stored."""
+
+
+class _Streamed(NamedTuple):
+    tokens: Chunk
+    """All of them, as one chunk."""
+    version_spans: list[VersionSpan]
+    sent_at: float
+    failure: Refusal | None
 
 
 class Sampler:
@@ -94,9 +104,11 @@ class Sampler:
             shared_tokens=prompt.base_tokens,
             top_logprobs=request.top_logprobs,
             routes_start=plan.start,
+            one_version=episode is not None and episode.split == "eval",
         )
         generation.stream |= generation.has_unsent_stops
-        tokens, sent_at, failure = await self._stream(generation, version, parser, writer)
+        tokens, spans, sent_at, failure = await self._stream(generation, version, parser, writer)
+        writer.version = min((span.version for span in spans), default=writer.version)
 
         usable = sampling.usable(tokens.logprobs)
         if failure is not None:
@@ -125,6 +137,7 @@ class Sampler:
             logprobs=tokens.logprobs if usable else [one if abs(one) < 1e30 else math.nan for one in tokens.logprobs],
             finish_reason="tool_calls" if finish_reason == "stop" and reply.tool_calls else finish_reason,
             version=writer.version,
+            version_spans=spans,
             sampling={**values, "asked": overridden} if overridden else values,
             excluded=excluded,
             routes=await self._replay.to_store(plan, tokens.routed_experts, len(prompt.ids) + len(tokens.ids)),
@@ -149,12 +162,12 @@ class Sampler:
 
     async def _stream(
         self, generation: Generation, version: int | None, parser: ReplyParser, writer: ResponseWriter
-    ) -> tuple[Chunk, float, Refusal | None]:
-        """Return all the tokens as one chunk, when an engine took the request, and the failure that cut it short."""
+    ) -> _Streamed:
         ids: list[int] = []
         logprobs: list[float] = []
         top_logprobs: list[dict[int, float]] = []
         last, sent_at, failure = Chunk([], [], None), time.monotonic(), None
+        dispatch = None
         writer.version = writer.version if version is None else version
         try:
             # The timeout has no deadline. It is made to expire, which aborts the generation, if the client leaves.
@@ -165,7 +178,8 @@ class Sampler:
                     async for last in chunks:
                         writer.version = dispatch.version  # A retry before the first token may get a newer version.
                         ended_by_engine = last.finish_reason is not None
-                        if generation.has_unsent_stops:
+                        # An engine that goes on with another request's reply misses a stop string that began there.
+                        if generation.has_unsent_stops or dispatch.earlier_tokens:
                             last, deltas = _feed_until_stop(parser, last)
                         else:
                             deltas = parser.feed(last.ids) if generation.stream else []
@@ -188,7 +202,8 @@ class Sampler:
             failure = refusal
         finally:
             writer.on_disconnect = None
-        return replace(last, ids=ids, logprobs=logprobs, top_logprobs=top_logprobs), sent_at, failure
+        tokens = replace(last, ids=ids, logprobs=logprobs, top_logprobs=top_logprobs)
+        return _Streamed(tokens, dispatch.version_spans(len(ids)) if dispatch else [], sent_at, failure)
 
 
 def _feed_until_stop(parser: ReplyParser, chunk: Chunk) -> tuple[Chunk, list[Delta]]:

@@ -230,6 +230,7 @@ def _row(
         new_ids=prompt.ids[prompt.base_tokens :],
         opener_tokens=len(prompt.opener),
         version=completion.version,
+        version_spans=completion.version_spans,
         sampling=completion.sampling | variables,
         completion_ids=completion.ids,
         logprobs=completion.logprobs,

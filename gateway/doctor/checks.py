@@ -11,9 +11,10 @@ from pathlib import Path
 from forgeway.settings import Settings
 from forgeway.types import Version, VersionState
 
-from ..engines import probes, weight_swap
+from ..engines import probes
 from ..engines.client import EngineClient, EngineError
 from ..engines.probes import ModelCard, ask, dig, mean_gap, score
+from ..engines.swaps import weight_swap
 from ..text import Codec
 
 _MIXED_TEXT = "Zürich, 東京 🙂\n\tdef f(x):  return x**2  # 1234567"

@@ -18,9 +18,10 @@ from forgeway.pool import NoDatabase, NoExperiment, VersionState, open_pool
 from forgeway.settings import Settings
 from forgeway.types import Version
 
-from ..engines import probes, weight_swap
+from ..engines import probes
 from ..engines.addresses import read_addresses
 from ..engines.client import EngineClient, EngineError, open_session
+from ..engines.swaps import weight_swap
 from ..routing_replay import route_need
 from ..text import Codec
 from .canary import canary
@@ -141,7 +142,7 @@ async def _connect(
         else:
             report.add("engine", "failed", f"engine {url} {probes.explain_outage(error, settings.engine)}")
         return None
-    if label == weight_swap.UNVERIFIED_LABEL:
+    if str(label).startswith(weight_swap.UNVERIFIED_LABEL):
         report.add("engine", "warning", f"engine {url} is in the middle of a swap, which a gateway ends; try again")
         return None
     return EngineChecks(client, base, adapters, label, settings, codec)

@@ -4,9 +4,9 @@ Every gateway runs a `Fleet`. The one that holds an advisory lock also runs the 
 `EngineReconciler` for each engine and publishes in Postgres which versions each engine serves. Every gateway routes
 its calls by that record, and writes back a `Lease` that lists the versions and engines it is using.
 
-A new version goes through `leader` (when it goes live), `swap_order` (which engine is next), `reconciler` (one
-engine's steps) and `weight_swap` (the requests that load it). A call goes through `fleet`, `dispatch`, `routing` and
-`completions`. `watchdog` finds an engine that hangs.
+A new version goes through `leader` (when it goes live), `swaps.swap_order` (which engine is next), `reconciler` (one
+engine's steps) and `swaps.weight_swap` (the requests that load it). A call goes through `fleet`, `dispatch`, `routing`
+and `completions`, and `swaps.spans` follows it through swaps. `watchdog` finds an engine that hangs.
 """
 
 from .completions import Chunk, Generation

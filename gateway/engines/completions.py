@@ -14,6 +14,7 @@ from typing import Any
 import msgspec
 import numpy as np
 import orjson
+from msgspec.structs import replace
 
 from .client import BadResponse, decode
 from .records import ServedVersion
@@ -22,6 +23,8 @@ ENGINE_STOP_STRINGS = 4
 """vLLM refuses a request with more. The caller has to watch the stream for the others."""
 ENGINE_TOP_LOGPROBS = 20
 """By default, vLLM refuses a request for more."""
+_DEPENDS_ON_REPLY = ("structured_outputs", "presence_penalty", "frequency_penalty")
+"""These look at the reply so far, but not at the prompt."""
 _ECHOED_PROMPT = b'"prompt_token_ids":['
 """This cannot be part of a string, where its quotes would be escaped."""
 _EVENT = re.compile(rb"\ndata:(?!\s*\[DONE\])(.*)")
@@ -48,6 +51,8 @@ class Generation(msgspec.Struct, kw_only=True):
     """How many of the likeliest tokens to report at each position."""
     routes_start: int | None = None
     """The first token whose routes are wanted, if any are."""
+    one_version: bool = False
+    """Whether a single version must sample the whole reply, even if that is whichever version is live."""
 
     @property
     def has_unsent_stops(self) -> bool:
@@ -63,6 +68,17 @@ class Generation(msgspec.Struct, kw_only=True):
     def fits_generate_route(self) -> bool:
         """That route counts the sampled token among the top logprobs, so it has room for one less."""
         return self.top_logprobs < ENGINE_TOP_LOGPROBS
+
+    @property
+    def may_span_versions(self) -> bool:
+        """Whether the reply may go on through a swap. If the swap fails, a stream has to go on in a new request."""
+        can_go_on = not self.stream or not any(map(self.sampling.get, _DEPENDS_ON_REPLY))
+        return can_go_on and self.fits_generate_route and not self.one_version
+
+    def continued(self, ids: Sequence[int]) -> "Generation":
+        """The request for the rest of a reply that began with `ids`."""
+        sampling = self.sampling | {"max_tokens": self.sampling["max_tokens"] - len(ids)}
+        return replace(self, prompt_ids=[*self.prompt_ids, *ids], prompt_json=None, sampling=sampling)
 
 
 class Chunk(msgspec.Struct):
@@ -204,15 +220,18 @@ class ChunkReader:
         self.label_spans: list[LabelSpan] | None = None
         """They come with the last token or with an abort, and only on the generate route."""
 
-    def feed(self, part: bytes) -> Chunk | None:
-        """Take the next bytes of a stream. Events that arrive together are parsed at once, and make one chunk."""
+    def feed(self, part: bytes, *, hold: bool = False) -> Chunk | None:
+        """Take the next bytes of a stream. Events that arrive together are parsed at once, and make one chunk.
+
+        With `hold`, their tokens are kept for a later chunk.
+        """
         self._unread.append(part)
         if b"\n" not in part:
             return None
         lines, _, rest = b"".join(self._unread).rpartition(b"\n")
         self._unread = [b"\n", rest]
         self._take(decode(_without_prompt(b"[%b]" % b",".join(_EVENT.findall(lines))), _Events))
-        if not self._ids or self._finish_reason:
+        if hold or not self._ids or self._finish_reason:
             return None
         chunk = Chunk(self._ids, self._logprobs, finish_reason=None, suspect=self._suspect, top_logprobs=self._top)
         self._ids, self._logprobs, self._top = [], [], []

@@ -1,6 +1,7 @@
 """Sending one call to an engine: wait for one that serves the version, choose among them, and retry on failure.
 
-A reply comes from one version and one attempt: once a token has been yielded, a failure is an error, never a retry.
+No token that has been yielded is sampled again, so after the first one a failure is an error, never a retry. Only a
+reply that a failed swap has interrupted goes on, in a new request whose prompt ends with the tokens so far.
 """
 
 import asyncio
@@ -10,6 +11,10 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Seque
 from contextlib import aclosing, contextmanager
 from typing import Any, TypeVar
 
+from msgspec.structs import replace
+
+from forgeway.types import VersionSpan
+
 from ..conversation import Refusal
 from .client import COMPLETIONS, GENERATE, READ_TIMEOUT_SECONDS, BadResponse, EngineError, decode
 from .completions import Chunk, ChunkReader, CompletionResponse, Generation, completions_body, generate_body
@@ -17,6 +22,7 @@ from .joining import UNJOINED_TOKENS
 from .records import ServedVersion
 from .routing import Route
 from .state import Engine, FleetView
+from .swaps.spans import SpanTracker, joined
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +33,11 @@ ATTEMPTS = 4
 _BAD_REQUEST = (400, 413, 422)
 _NOT_SERVING = (404, 503)
 """The engine no longer has the version, or it aborted the call for a swap."""
+_OTHER_WEIGHTS = "no longer holds the version's weights"
+
+
+class _Interrupted(Exception):
+    """A swap under the request has failed. The tokens that were yielded are good."""
 
 
 class Dispatch:
@@ -38,13 +49,24 @@ class Dispatch:
         self.version = view.live if pinned is None else pinned
         """Until the first chunk has come, a call that is not pinned follows the live version."""
         self.queued_seconds = 0.0
+        self._may_span = pinned is None
+        self._tracker: SpanTracker | None = None
+        self._earlier_spans: list[VersionSpan] = []
+        self.earlier_tokens = 0
+        """The tokens that came from requests which a swap interrupted."""
+
+    def version_spans(self, tokens: int) -> list[VersionSpan]:
+        """Which versions sampled the reply's first `tokens` tokens."""
+        earlier = self.earlier_tokens
+        latest = self._tracker.spans(tokens - earlier, offset=earlier) if self._tracker else []
+        return joined([*self._earlier_spans, *latest])
 
     async def wait_for_engines(self) -> list[Engine]:
         """Return the engines that serve the version, as soon as there is one."""
         view = self._view
         while True:
             self.version = view.live if self._pinned is None else self._pinned
-            if engines := view.serving(self.version):
+            if engines := view.serving(self.version, to_the_end=not self._may_span):
                 return engines
             if self._pinned is not None and (why := view.refusal(self.version)):
                 raise Refusal(404, "model_not_found", f"version {self.version} cannot be loaded: {why}", param="model")
@@ -59,6 +81,7 @@ class Dispatch:
     async def generate(self, generation: Generation) -> AsyncGenerator[Chunk, None]:
         failures, first_attempt = 0, True
         tried: set[str] = set()
+        self._may_span &= generation.may_span_versions
         while True:
             engines = await self.wait_for_engines()
             engine, route = self._choose(generation, engines, tried)
@@ -66,15 +89,20 @@ class Dispatch:
                 tried.clear()
                 await self._pause(0.1 * 2**failures, engine.last_failure)
                 continue
-            began, yielded = time.monotonic(), False
-            may_split = first_attempt and engine.role == "decode" and not _gets_routes(generation, engine)
-            prefillers = [other for other in engines if may_split and other.role == "prefill"]
+            began = time.monotonic()
+            yielded: list[int] = []
+            prefillers = _prefillers(engine, engines) if first_attempt and not _gets_routes(generation, engine) else []
             try:
                 async with aclosing(self._attempt(generation, engine, route, prefillers)) as chunks:
                     async for chunk in chunks:
-                        yielded = True
+                        yielded += chunk.ids
                         yield chunk
                 return
+            except _Interrupted:
+                self._earlier_spans = self.version_spans(self.earlier_tokens + len(yielded))
+                self._tracker, first_attempt = None, False
+                self.earlier_tokens += len(yielded)
+                generation = generation.continued(yielded)
             except EngineError as error:
                 if error.status not in _BAD_REQUEST:
                     engine.record_failure(str(error))
@@ -114,38 +142,65 @@ class Dispatch:
     async def _attempt(
         self, generation: Generation, engine: Engine, route: Route, prefillers: Sequence[Engine]
     ) -> AsyncGenerator[Chunk, None]:
-        router, served = self._view.router, engine.status.serves[self.version]
-        prompt_tokens = len(generation.prompt_ids)
         if engine.status.gives_routes:
             generation = generation.with_routes_start()
+        view, served = self._view, engine.status.serves[self.version]
+        prompt_tokens, opened = len(generation.prompt_ids), time.monotonic()
         path = _choose_path(generation, engine, served)
-        body = generate_body(generation, served) if path == GENERATE else completions_body(generation, served)
-        # Raw logprobs are those of the sampled distribution only at a temperature of 1.
-        kind = engine.status.logprobs
-        wrong_logprobs = kind == "logits" or (kind == "raw" and generation.sampling.get("temperature", 1) != 1)
-        reader = ChunkReader(prompt_tokens, self._encode, suspect=wrong_logprobs, top=generation.top_logprobs > 0)
-        with self._counted(route, engine, prompt_tokens):
-            if prefillers and route.uncached_tokens >= self._view.settings.prefill_min_tokens:
+        is_labelled = path == GENERATE and served.label is not None
+        self._tracker = tracker = SpanTracker(self.version, served, may_span=is_labelled and self._may_span)
+        tracker.awaits_kv = bool(prefillers) and route.uncached_tokens >= view.settings.prefill_min_tokens
+        # A swap waits until the KV has been fetched, which only the first token shows.
+        asked = replace(generation, stream=True) if is_labelled and tracker.awaits_kv else generation
+        body = generate_body(asked, served) if path == GENERATE else completions_body(asked, served)
+        reader = self._reader(generation, engine)
+
+        def must_hold() -> bool:
+            in_doubt = bool(tracker.unverified) or not view.has_lease_since(opened)
+            return in_doubt or not generation.stream
+
+        with self._counted(route, engine, prompt_tokens), _tracked(engine, tracker, reader):
+            if tracker.awaits_kv:
                 body |= await self._prefill(generation, prefillers)
             began = time.monotonic()
-            if generation.stream:
+            if asked.stream:
                 async with _post(engine, path, body, joins=lambda: reader.tokens >= UNJOINED_TOKENS) as parts:
                     while part := await _unless_down(engine, anext(parts, None)):
                         engine.parts_received += 1
-                        if chunk := reader.feed(part):
+                        chunk = reader.feed(part, hold=is_labelled and must_hold())
+                        tracker.awaits_kv &= not reader.tokens
+                        if chunk:
+                            tracker.released += len(chunk.ids)
                             if not route.started:
-                                await _confirm_weights(engine, served)
-                                router.first_token(route, engine.load)
+                                await _confirm_weights(engine, served, tracker)
+                                view.router.first_token(route, engine.load)
                             yield chunk
             else:
                 reader.read(await _read_whole(engine, path, body))
             last = reader.end()
-            if not route.started:
+            if is_labelled:
+                await self._confirm_labels(engine, tracker, reader, since=opened)
+            elif not route.started:
                 await _confirm_weights(engine, served)
             engine.failures = 0
             seconds = time.monotonic() - began
-            router.learn(route, engine.load, prompt_tokens=prompt_tokens, tokens=reader.tokens, seconds=seconds)
+            view.router.learn(route, engine.load, prompt_tokens=prompt_tokens, tokens=reader.tokens, seconds=seconds)
+        last.cached_tokens = min(last.cached_tokens, prompt_tokens - self.earlier_tokens)
         yield last
+
+    def _reader(self, generation: Generation, engine: Engine) -> ChunkReader:
+        # Raw logprobs are those of the sampled distribution only at a temperature of 1.
+        kind = engine.status.logprobs
+        wrong = kind == "logits" or (kind == "raw" and generation.sampling.get("temperature", 1) != 1)
+        return ChunkReader(len(generation.prompt_ids), self._encode, suspect=wrong, top=generation.top_logprobs > 0)
+
+    async def _confirm_labels(self, engine: Engine, tracker: SpanTracker, reader: ChunkReader, *, since: float) -> None:
+        """Raise unless verified weights sampled every token. A reply may end while its last weights are being probed."""
+        while tracker.take_report(reader.label_spans or []) < reader.tokens:
+            swap = engine.status.swap
+            if not (swap and swap.label in tracker.unverified and self._view.has_lease_since(since)):
+                raise BadResponse(_OTHER_WEIGHTS, 503)
+            await self._view.next_update(1.0)
 
     async def _prefill(self, generation: Generation, prefillers: Sequence[Engine]) -> dict[str, Any]:
         """Run the prompt on a prefill engine, and return the request fields with which the decoder fetches its KV.
@@ -190,6 +245,28 @@ def _gets_routes(generation: Generation, engine: Engine) -> bool:
     return generation.routes_start is not None and bool(engine.status.gives_routes)
 
 
+def _prefillers(decoder: Engine, engines: Sequence[Engine]) -> list[Engine]:
+    """A prompt is not split between engines of which one is about to be swapped."""
+    if decoder.role != "decode" or decoder.status.swap:
+        return []
+    return [engine for engine in engines if engine.role == "prefill" and not engine.status.swap]
+
+
+@contextmanager
+def _tracked(engine: Engine, tracker: SpanTracker, reader: ChunkReader) -> Iterator[None]:
+    """Tell the tracker of the engine's swaps. A failure during one counts against neither the call nor the engine."""
+    engine.trackers.add(tracker)
+    try:
+        yield
+    except EngineError:
+        good_tokens = tracker.take_report(reader.label_spans) if reader.label_spans else tracker.released
+        if tracker.unverified and good_tokens >= tracker.released:
+            raise _Interrupted from None
+        raise
+    finally:
+        engine.trackers.discard(tracker)
+
+
 def _choose_path(generation: Generation, engine: Engine, served: ServedVersion) -> str:
     """Only full weights and routing replay need the generate route."""
     is_useful = served.label is not None or _gets_routes(generation, engine)
@@ -231,9 +308,10 @@ async def _unless_down(engine: Engine, read: Awaitable[T]) -> T:
         engine.pending_reads.discard(task)
 
 
-async def _confirm_weights(engine: Engine, served: ServedVersion) -> None:
+async def _confirm_weights(engine: Engine, served: ServedVersion, tracker: SpanTracker | None = None) -> None:
     """A request cannot name full weights, and an engine that has restarted answers with the base model's."""
     if served.label is None:
         return
-    if await _unless_down(engine, engine.client.weight_label(seconds=READ_TIMEOUT_SECONDS)) != served.label:
-        raise BadResponse("no longer holds the version's weights", 503)
+    label = await _unless_down(engine, engine.client.weight_label(seconds=READ_TIMEOUT_SECONDS))
+    if label != served.label and not (tracker and tracker.expects(label)):
+        raise BadResponse(_OTHER_WEIGHTS, 503)

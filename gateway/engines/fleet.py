@@ -61,7 +61,7 @@ class Fleet:
     def outage(self) -> str | None:
         """Why calls to the live version get no answer just now, if they get none. A weight swap counts too."""
         view = self._view
-        if view.problem() or not view.serving(view.live):
+        if view.problem() or not view.serving(view.live, to_the_end=True):
             return view.explain(view.live)
         # A client may give up on a hung engine long before the engine is known to hang.
         silent = [engine.url for engine in view.serving(view.live) if engine.status.silent]
@@ -158,10 +158,11 @@ class Fleet:
                 view.wake.clear()
                 lease = view.lease()
                 # A change is written at once, except in the counts of calls, which are only a hint for routing.
-                urgent = (lease.engines, lease.calls.keys(), lease.versions, lease.pinned, lease.waiting)
+                urgent = (lease.engines, lease.calls.keys(), lease.versions, lease.pinned, lease.waiting, lease.ready)
                 if urgent != written or time.monotonic() - written_at > RENEW_SECONDS:
-                    await session.renew_lease(lease.versions, msgspec.json.encode(lease).decode())
                     written, written_at = urgent, time.monotonic()
+                    await session.renew_lease(lease.versions, msgspec.json.encode(lease).decode())
+                    view.note_renewal(written_at)
                 if leader is None and await session.try_to_lead():
                     leader = Leader(self._pool, self._codec, self._http, view.wake.set)
                 state = await session.read()

@@ -17,11 +17,11 @@ from forgeway.pool import FleetSession, FleetState, Pool, VersionState, is_prune
 from forgeway.types import Version
 
 from ..text import Codec
-from . import swap_order
 from .client import EngineClient
 from .reconciler import EngineReconciler
 from .records import EngineStatus, Lease, Role
-from .swap_order import Release
+from .swaps import swap_order
+from .swaps.swap_order import Release
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ class Leader:
         self._update_reconcilers(roles, state)
         for url, reconciler in self._reconcilers.items():
             reconciler.want(self._wanted, live=state.live, prefix=state.prefix, full=self._full_weights)
-            reconciler.in_use = any(url in lease.calls for lease in leases)
+            reconciler.leases = leases
             reconciler.watchdog.observe(
                 calls=sum(lease.calls.get(url, 0) for lease in leases),
                 parts_received=sum(lease.parts_received.get(url, 0) for lease in leases),
@@ -84,15 +84,17 @@ class Leader:
             self._published_at = time.monotonic()
 
         copies = 1  # One engine is enough to verify a version that is not to go live yet.
+        for_agents = {state.live}
         if release:
             running = [status for status in statuses.values() if status.state in ("up", "swapping")]
             if goes_live := automatic or promoted:
+                for_agents.add(release.version)
                 able = sum(release.version not in status.refused for status in running)
                 copies = swap_order.quorum(able) if self._full_weights else able
             if await self._advance_release(session, release, running, copies, goes_live):
                 return True
         if self._full_weights:
-            self._start_next_swap(state.live, copies, leases, roles)
+            self._start_next_swap(state.live, copies, for_agents, leases, roles)
         return engines != state.engines
 
     def _statuses(self) -> dict[str, EngineStatus]:
@@ -142,8 +144,13 @@ class Leader:
             log.info("version %d is live", version)
         return True
 
-    def _start_next_swap(self, live: int, copies: int, leases: Sequence[Lease], roles: Mapping[str, Role]) -> None:
-        """`copies` is how many engines the next release needs. Other things being equal, decoders are swapped first."""
+    def _start_next_swap(
+        self, live: int, copies: int, for_agents: set[int], leases: Sequence[Lease], roles: Mapping[str, Role]
+    ) -> None:
+        """`copies` is how many engines the next release needs. Other things being equal, decoders are swapped first.
+
+        Replies may go on only with the versions `for_agents`: never with a pinned one, or one that awaits approval.
+        """
         if any(reconciler.swapping_to for reconciler in self._reconcilers.values()):
             return
         engines = [
@@ -162,5 +169,5 @@ class Leader:
         release = self._release and (self._release.version, copies)
         swap = swap_order.next_swap(engines, live=live, release=release, pinned=pinned, waiting=sorted(waiting))
         if swap and swap.version in self._wanted:
-            self._reconcilers[swap.url].swap_to(self._wanted[swap.version])
+            self._reconcilers[swap.url].swap_to(self._wanted[swap.version], keep_replies=swap.version in for_agents)
             self._changed()

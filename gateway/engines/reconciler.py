@@ -12,8 +12,8 @@ import asyncio
 import logging
 import os
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from forgeway.settings import Settings
@@ -21,11 +21,12 @@ from forgeway.types import Probe, Version
 from forgeway.up.children import has_parent
 
 from ..text import Codec
-from . import probes, weight_swap
+from . import probes
 from .client import LOAD_SECONDS, EngineClient, EngineError
-from .records import EngineState, EngineStatus, ServedVersion
+from .records import EngineState, EngineStatus, Lease, ServedVersion, SwapNotice
+from .swaps import weight_swap
+from .swaps.weight_swap import LABEL_PREFIX, LoadFailed, PauseMode
 from .watchdog import Watchdog
-from .weight_swap import LABEL_PREFIX, LoadFailed
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,7 @@ PROBE_SECONDS = 5.0
 DRAIN_SECONDS = 1800.0
 RETRY_SECONDS = {"adapter": 5.0, "full": 120.0}
 """A refused version is tried again after this long. With full weights each try takes the engine out of service."""
+_POLL_SECONDS = 0.02
 
 
 class _Restarted(Exception):
@@ -60,8 +62,7 @@ class EngineReconciler:
         """True until it answers, and again after a refused connection. A loading engine listens, but is silent."""
         self.inherited: EngineStatus | None = None
         """The status that the previous leader published. It stands until this one has checked the engine."""
-        self.in_use = True
-        """Whether any gateway has, or may start, a call on the engine."""
+        self.leases: Sequence[Lease] = ()
         self._reset()
 
     def _reset(self) -> None:
@@ -75,6 +76,8 @@ class EngineReconciler:
         self._refused: dict[int, tuple[str, float]] = {}
         """For each version that failed to load: the reason, and when it may be tried again."""
         self._label: str | None = None
+        self._trial_label: str | None = None
+        self._notice: SwapNotice | None = None
         self._previous_probe: Probe | None = None
         self._draft: str | None = None
         self._draft_problem: str | None = None
@@ -88,7 +91,12 @@ class EngineReconciler:
             self._wake.set()
         self._wanted, self._live, self._prefix, self._full_weights = versions, live, prefix, full
 
-    def swap_to(self, version: Version) -> None:
+    def swap_to(self, version: Version, *, keep_replies: bool) -> None:
+        """With `keep_replies`, running replies go on with the new weights, if the engine can say from which token."""
+        labels_tokens = self._probe_results is not None and self._probe_results.has_generate_route
+        # A reply keeps its salt, so it would read the old version's KV from a shared cache, and write the new one's.
+        keeps = keep_replies and labels_tokens and self.weights is not None and not self._settings.engine.shared_cache
+        self._notice = SwapNotice(weight_swap.new_trial_label(), "closing" if keeps else "draining")
         self.swapping_to, self.inherited = version, None
         self._wake.set()
 
@@ -117,17 +125,21 @@ class EngineReconciler:
             return EngineStatus()
         found = self._probe_results or probes.ProbeResults()
         warnings = [*found.faults, *found.warnings, self._draft_problem]
+        if self._full_weights and self._probe_results and not found.has_generate_route:
+            warnings.append(weight_swap.NO_GENERATE_ROUTE)
         # Adapters need the base model's weights under them.
         foreign = self.weights != 0 and not self._full_weights
         needs_weights = self._full_weights and self.weights is None and self.may_try(self._live)
+        closed = self._notice is not None and self._notice.stage != "closing"
         return EngineStatus(
             state="swapping" if self.swapping_to or needs_weights else "up",
-            serves={} if self.swapping_to or foreign else self._serves(self._base.id),
+            serves={} if closed or foreign else self._serves(self._base.id),
+            swap=self._notice,
             refused={version: problem for version, (problem, _) in self._refused.items()},
             context_limit=self._base.max_model_len or probes.ASSUMED_LIMIT,
             logprobs=found.logprobs,
             has_generate_route=found.has_generate_route,
-            gives_routes=self._probe_results and self._probe_results.gives_routes,
+            gives_routes=found.gives_routes if self._probe_results else None,
             problem=self._about_engine("holds another experiment's weights; restart it") if foreign else None,
             warnings=[self._about_engine(text) for text in warnings if text],
             waiting_for=waiting_for,
@@ -141,7 +153,10 @@ class EngineReconciler:
             models |= {number: base for number, version in self._wanted.items() if version.probe is None}
             models |= {number: version.name for number, version in self._adapters.items() if number in self._wanted}
         label = self._label if self._full_weights else None
-        return {number: ServedVersion(model, f"salt-{self._prefix}{number}", label) for number, model in models.items()}
+        return {
+            number: ServedVersion(model, f"salt-{self._prefix}{number}", label, self._trial_label)
+            for number, model in models.items()
+        }
 
     def held_versions(self) -> set[int]:
         return {*self._adapters, *([self.swapping_to.version] if self.swapping_to else [])}
@@ -272,39 +287,80 @@ class EngineReconciler:
                 self._loaded.discard(name)
 
     async def _swap_full_weights(self, base: probes.ModelCard, version: Version) -> None:
-        """Wait for the engine's calls to end, replace its weights, verify them, and only then label them."""
+        """Pause the engine, replace its weights, verify them, and only then give them the version's label."""
+        assert self._notice is not None
+        trial_label, mode = self._notice.label, None
         try:
             if self._label is None:
                 raise LoadFailed(weight_swap.NO_SWAP_ROUTES)
             self._require_no_fault(version)
-            await self._drain(version)
+            mode = await self._make_way(version)
             if self.watchdog.problem:  # It could not be paused, and the other engines' swaps would wait for it.
-                self.swapping_to = None
+                self.swapping_to = self._notice = None
                 return
-            self.weights, self._label = None, weight_swap.UNVERIFIED_LABEL
-            path, drained = version.path or base.root or base.id, not self.in_use
+            self.weights, self._label = None, trial_label
             with self._wait(f"to load version {version.version}"):
-                await weight_swap.replace_weights(self._client, path, self._settings.engine, drained=drained)
+                await self._pause(mode)
+                await weight_swap.replace_weights(self._client, version.path or base.root or base.id, trial_label)
             await self._verify(base, version)
             if self._probe_results is None:
                 await self._probe(base)
             self._require_no_fault(version)
             await weight_swap.set_label(self._client, LABEL_PREFIX + version.name)
         except LoadFailed as failure:
+            if mode == "keep":  # The gateways send these replies on in new requests, from their last good token.
+                with suppress(LoadFailed):
+                    await self._pause("abort")
             self._record_failure(version.version, failure, "full")
         else:
-            self.weights, self._label = version.version, LABEL_PREFIX + version.name
+            self.weights, self._label, self._trial_label = version.version, LABEL_PREFIX + version.name, trial_label
             self._previous_probe = version.probe
             self._refused.pop(version.version, None)
-        self.swapping_to, self.swapped_at = None, time.monotonic()
+        self.swapping_to, self._notice, self.swapped_at = None, None, time.monotonic()
 
-    async def _drain(self, version: Version) -> None:
+    async def _make_way(self, version: Version) -> PauseMode:
+        """Wait until no call stands in the way of the swap, and return what the pause must do with the others."""
+        assert self._notice is not None
+        if self.weights is None:  # Whatever it holds was left by a swap that failed, or whose leader died.
+            return "abort"
         give_up, minutes = time.monotonic() + DRAIN_SECONDS, DRAIN_SECONDS / 60
-        with self._wait(f"to drain for version {version.version}; its calls get {minutes:g} minutes to end"):
-            while self.in_use and time.monotonic() < give_up:
-                await asyncio.sleep(0.02)
-        if self.in_use:
-            log.warning("%s", self._about_engine(f"has not drained in {minutes:g} minutes, so its calls are aborted"))
+        keeps = self._notice.stage == "closing"
+        calls = "the calls that must stay on one version" if keeps else "its calls"
+        with self._wait(f"to drain for version {version.version}; {calls} get {minutes:g} minutes to end"):
+            ready = await self._gateways_comply(self._notice, give_up)
+            if keeps:
+                await self._until_core_answers()
+                self._notice = SwapNotice(self._notice.label, "pausing")
+                self._changed()
+                ready = await self._gateways_comply(self._notice, give_up)
+        if ready:
+            return "keep" if keeps else "wait"
+        log.warning("%s", self._about_engine(f"has not drained in {minutes:g} minutes, so its calls are aborted"))
+        return "abort"
+
+    async def _gateways_comply(self, notice: SwapNotice, give_up: float) -> bool:
+        """False if the time runs out. The status of an engine that hangs has no notice, so that ends the wait too."""
+        while not self.watchdog.problem and any(lease.holds_up(self._client.url, notice) for lease in self.leases):
+            if time.monotonic() >= give_up:
+                return False
+            await asyncio.sleep(_POLL_SECONDS)
+        return True
+
+    async def _until_core_answers(self) -> None:
+        """Or until the watchdog finds that it hangs. A drain would show that too, but replies that are kept do not."""
+        answer = asyncio.create_task(self._client.weight_label(seconds=LOAD_SECONDS))
+        try:
+            while not answer.done() and not self.watchdog.problem:
+                await asyncio.wait([answer], timeout=_POLL_SECONDS)
+            if answer.done():
+                answer.result()
+        finally:
+            answer.cancel()
+
+    async def _pause(self, mode: PauseMode) -> None:
+        # Salts keep the versions apart anyway, and clearing a shared cache would empty it for the other engines too.
+        clear_cache = not self._settings.engine.shared_cache
+        await weight_swap.pause(self._client, mode, clear_cache=clear_cache, seconds=self.watchdog.hang_seconds)
 
     async def _sync_draft(self) -> None:
         """Load the live version's draft model for speculative decoding, once for each version."""

@@ -22,6 +22,21 @@ class ServedVersion(msgspec.Struct):
     """Keeps this version's prefix cache apart from the other versions'."""
     label: str | None = None
     """With full weights: what the engine's `/weight_info` says while it holds them."""
+    trial_label: str | None = None
+    """The label that they had until they were verified."""
+
+
+class SwapNotice(msgspec.Struct, frozen=True):
+    """The leader tells the gateways of a swap of full weights, and waits until each repeats the notice in its lease."""
+
+    label: str
+    """What the new weights are called until they are verified. No other swap has it."""
+    stage: Literal["draining", "closing", "pausing"]
+    """A swap is either `draining`, and all calls must end, or it keeps the replies that may span versions.
+
+    Then it is first `closing`: only such calls may start, and the others must end. It is `pausing` until its weights
+    are verified: no call may start, and the replies are held back.
+    """
 
 
 class EngineStatus(msgspec.Struct, kw_only=True):
@@ -29,6 +44,7 @@ class EngineStatus(msgspec.Struct, kw_only=True):
 
     state: EngineState = "starting"
     serves: dict[int, ServedVersion] = {}
+    swap: SwapNotice | None = None
     refused: dict[int, str] = {}
     """The versions that it failed to load, each with the reason."""
     context_limit: int | None = None
@@ -59,3 +75,10 @@ class Lease(msgspec.Struct, kw_only=True):
     """The versions that calls are waiting for; None is the live one."""
     parts_received: dict[str, int] = {}
     """By engine, a count that grows whenever a call gets part of a reply. It shows that the engine is at work."""
+    ready: dict[str, SwapNotice] | None = None
+    """By engine, the notice that this gateway has seen and complied with. None from a gateway of release 0.1."""
+
+    def holds_up(self, url: str, notice: SwapNotice) -> bool:
+        if self.ready is None:
+            return url in self.calls
+        return url in self.engines and self.ready.get(url) != notice

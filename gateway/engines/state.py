@@ -14,12 +14,14 @@ from typing import Any
 import aiohttp
 from msgspec.structs import replace
 
+from forgeway.pool import LEASE_SECONDS
 from forgeway.settings import EngineSettings
 
 from .client import EngineClient
 from .probes import NO_ROUTES
-from .records import EngineStatus, Lease, Role, RouteNeed
+from .records import EngineStatus, Lease, Role, RouteNeed, SwapNotice
 from .routing import Load, Router
+from .swaps.spans import SpanTracker
 
 STALL_SECONDS = 20.0
 """Calls on an engine that has been down this long are ended, even though their connections are still open."""
@@ -47,6 +49,16 @@ class Engine:
     parts_received: int = 0
     pending_reads: set[asyncio.Task[Any]] = field(default_factory=set)
     """The tasks that are waiting for its bytes."""
+    trackers: set[SpanTracker] = field(default_factory=set)
+    """One for each reply that it is sampling."""
+
+    def complied_notice(self) -> SwapNotice | None:
+        """The notice of a swap, once no call of this gateway's stands in its way."""
+        notice = self.status.swap
+        if notice is None:
+            return None
+        kept = 0 if notice.stage == "draining" else sum(tracker.can_be_kept for tracker in self.trackers)
+        return notice if kept == self.load.calls else None
 
     def end_reads(self) -> None:
         """A task knows that it was cancelled from here by no longer being in the set."""
@@ -91,6 +103,7 @@ class FleetView:
         self.wake = asyncio.Event()
         """Set it to have the lease written and the fleet's state read at once."""
         self._updated = asyncio.Event()
+        self._leased_since = self._leased_until = 0.0
 
     def set_engines(self, roles: Mapping[str, Role]) -> None:
         for url, role in roles.items():
@@ -113,6 +126,11 @@ class FleetView:
                 engine.waiting_since = now
             if status.state != engine.status.state:
                 engine.failures, engine.backoff_until = 0, 0.0
+            if status.swap != engine.status.swap:
+                self.wake.set()  # The leader waits for the answer.
+            if status != engine.status:
+                for tracker in engine.trackers:
+                    tracker.observe(status)
             engine.status = status
             engine.load.other_gateways = sum(lease.calls.get(url, 0) for lease in others)
             if status.state != "down":
@@ -154,10 +172,23 @@ class FleetView:
             pinned=sorted(pinned),
             waiting=list(self.waiting),
             parts_received={url: engine.parts_received for url, engine in self.engines.items()},
+            ready={url: notice for url, engine in self.engines.items() if (notice := engine.complied_notice())},
         )
 
-    def serving(self, version: int) -> list[Engine]:
-        return [engine for engine in self.engines.values() if engine.listed and version in engine.status.serves]
+    def note_renewal(self, sent_at: float) -> None:
+        """The lease was written, by a statement that was sent at this time."""
+        if (now := time.monotonic()) >= self._leased_until:
+            self._leased_since = now
+        self._leased_until = sent_at + LEASE_SECONDS
+
+    def has_lease_since(self, moment: float) -> bool:
+        """If not, the leader may have swapped an engine's weights without waiting for this gateway to know of it."""
+        return self._leased_since <= moment and time.monotonic() < self._leased_until
+
+    def serving(self, version: int, *, to_the_end: bool = False) -> list[Engine]:
+        """With `to_the_end`, only the engines on which a call that starts now may keep that version."""
+        engines = [engine for engine in self.engines.values() if engine.listed and version in engine.status.serves]
+        return [engine for engine in engines if engine.status.swap is None] if to_the_end else engines
 
     def refusal(self, version: int) -> str | None:
         """Why the version cannot be loaded, once every engine that is not down has refused it."""
@@ -179,7 +210,8 @@ class FleetView:
 
     def waiting_for(self) -> str | None:
         """The step on an engine that holds calls up, as words that complete "waiting for …"."""
-        if all(self.serving(self.live if version is None else version) for version in (None, *+self.waiting)):
+        versions = [self.live if version is None else version for version in (None, *+self.waiting)]
+        if all(self.serving(version, to_the_end=True) for version in versions):
             return None
         return next(filter(None, (engine.waiting_for() for engine in self._listed())), None)
 

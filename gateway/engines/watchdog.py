@@ -40,12 +40,12 @@ class Watchdog:
         """Time is counted in ticks, so that a gateway that was itself frozen does not blame the engine."""
 
     @property
-    def _hang_seconds(self) -> float:
+    def hang_seconds(self) -> float:
         return self._chosen_seconds or (BUILT_IN_HANG_SECONDS if self._is_built_in() else HANG_SECONDS)
 
     @property
     def _tick(self) -> float:
-        return min(TICK_SECONDS, self._hang_seconds / 8)
+        return min(TICK_SECONDS, self.hang_seconds / 8)
 
     @property
     def silent(self) -> bool:
@@ -55,10 +55,10 @@ class Watchdog:
     @property
     def problem(self) -> str | None:
         """If it is hung, the words that complete "engine URL …"."""
-        if self._unanswered_ticks * self._tick < self._hang_seconds:
+        if self._unanswered_ticks * self._tick < self.hang_seconds:
             return None
         return (
-            f"answers /health, but has sampled no token for {self._hang_seconds:g} s; "
+            f"answers /health, but has sampled no token for {self.hang_seconds:g} s; "
             "restart it, or if one of its steps can take that long, raise engine.hang_seconds"
         )
 
@@ -87,7 +87,7 @@ class Watchdog:
     async def _probe(self, model: str, may_probe: Callable[[], bool]) -> None:
         """Wait for one probe, which keeps its place in the engine's queue for as long as the engine shows work."""
         answered = asyncio.create_task(self._is_answered(model))
-        give_up = (self._unanswered_ticks if self.problem else 0) + self._hang_seconds / self._tick
+        give_up = (self._unanswered_ticks if self.problem else 0) + self.hang_seconds / self._tick
         try:
             while self._unanswered_ticks < give_up:
                 await asyncio.wait([answered], timeout=self._tick)

@@ -34,6 +34,7 @@ class Reply:
     ids: list[int]
     logprobs: list[float]
     chunks: list
+    spans: list
 
 
 def generation(
@@ -51,14 +52,18 @@ def generation(
     )
 
 
-async def call(fleet, *prompt, version=None, **options):
+async def call(fleet, *prompt, version=None, chunks=None, **options):
+    """The list `chunks` gets each chunk as it comes."""
+    chunks = [] if chunks is None else chunks
     async with (
         fleet.dispatch(version) as dispatch,
         aclosing(dispatch.generate(generation(*prompt, **options))) as stream,
     ):
-        chunks = [chunk async for chunk in stream]
+        async for chunk in stream:
+            chunks.append(chunk)
     ids = [token for chunk in chunks for token in chunk.ids]
-    return Reply(dispatch.version, ids, [logprob for chunk in chunks for logprob in chunk.logprobs], chunks)
+    logprobs, spans = [logprob for chunk in chunks for logprob in chunk.logprobs], dispatch.version_spans(len(ids))
+    return Reply(min((span.version for span in spans), default=dispatch.version), ids, logprobs, chunks, spans)
 
 
 async def commit_version(pool, *, lora_rank=8, folder=None, probe=None):

@@ -16,6 +16,7 @@ import math
 import threading
 import zlib
 from collections import deque
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache
@@ -43,6 +44,8 @@ class Scripted:
     delay: float = 0.0
     token_delay: float = 0.0
     status: int = 200
+    may_end: Callable[[], bool] | None = None
+    """The reply's second half waits until this is true. It needs a `token_delay` unless it is streamed."""
     cut_after: int | None = None
     """Drop the connection after this many tokens."""
     finish_reason: str | None = None
@@ -60,6 +63,15 @@ def scripted_routes(ids):
     """For a mixture of 2 layers and 300 experts, 2 for each token. They tell each token's id and position."""
     routes = [[[token % 299, 299], [position % 299, 299]] for position, token in enumerate(ids)]
     return np.array(routes, np.uint16).reshape(-1, 2, 2)
+
+
+def scripted_logprobs_of(spans, prompt, completion):
+    """The same, if each (version, start, end) was sampled by the weights of `tests.support.fleet.commit_version`."""
+    return [
+        logprob
+        for version, start, end in spans
+        for logprob in scripted_logprobs(prompt, completion, f"v{version}" if version else BASE)[start:end]
+    ]
 
 
 def save_scripted_version(folder, weights=None):
@@ -111,6 +123,8 @@ class ScriptedEngine:
         """Calls whose client left before their end."""
         self.may_load = True
         """While it is False, a load of weights or of an adapter keeps the core busy."""
+        self.may_score = True
+        """While it is False, the probes that verify weights wait, and everything else runs."""
         self._block = block
         self._slots = asyncio.Semaphore(slots) if slots else nullcontext()
         self._shared_cache = shared_cache
@@ -301,6 +315,8 @@ class ScriptedEngine:
             return _error(400, "stop: List should have at most 4 items")
         if is_probe:
             self.probes.append(body)
+            while "prompt_logprobs" in body and not self.may_score:
+                await asyncio.sleep(0.01)
             if "bare" in self.faults:
                 return _error(500, "no probes here")
             if "cut_probe" in self.faults:
@@ -342,6 +358,8 @@ class ScriptedEngine:
         async def step(start, end):
             """Sample these tokens, with the full weights that the engine has by then."""
             nonlocal weights
+            while reply.may_end and start >= len(ids) // 2 and not reply.may_end() and self._pause_mode != "abort":
+                await asyncio.sleep(0.01)
             if not await self._step(reply.token_delay):
                 return False
             if body.get("model", self.model) == self.model and self.weights != weights:

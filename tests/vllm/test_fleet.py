@@ -2,44 +2,22 @@
 
 import asyncio
 import json
-import random
 import re
 from contextlib import ExitStack
 
 import httpx
 import pytest
-import torch
-from transformers import AutoModelForCausalLM
 
 from forgeway.gateway.doctor.command import Report, examine
-from forgeway.types import Probe
 from forgeway.up.ports import free_port
 from tests.support.fleet import call, codec, commit_version, holding, reaches, release, running_fleet, until
+from tests.support.reference_logprobs import assert_true_to_its_spans, load, logprobs_of, probe_of, prompt_of
 from tests.support.vllm import running_vllm, save_random_adapter, save_tiny_llama
 
 pytestmark = pytest.mark.vllm
 
 FULL = {"train": {"lora_rank": 0}}
 SAMPLING = {"max_tokens": 8, "ignore_eos": True}
-
-
-def load(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
-
-
-def prompt_of(length, seed):
-    return random.Random(seed).choices(range(1000, 40000), k=length)
-
-
-@torch.no_grad()
-def logprobs_of(model, prompt, ids, temperature=1.0):
-    logits = model(torch.tensor([prompt + ids]), logits_to_keep=len(ids) + 1).logits[0, :-1]
-    return (logits / temperature).log_softmax(-1)[range(len(ids)), ids].tolist()
-
-
-def probe_of(model, base):
-    first, *rest = ids = prompt_of(32, "probe")
-    return Probe(ids=ids, logprobs=logprobs_of(model, [first], rest), base_logprobs=logprobs_of(base, [first], rest))
 
 
 def assert_sampled_from(model, prompt, reply, temperature=1.0):
@@ -132,9 +110,9 @@ class TestTwoEnginesWithFullWeights:
             await commit_version(pool, lora_rank=0, folder=folders[4], probe=probes[4])
             await until(lambda: holding(other) == [[4], [4]] and replies[-1].version == 4, 120)
             running = False
-        assert {reply.version for reply in replies} == {0, 1, 4}
+        assert {span.version for reply in replies for span in reply.spans} == {0, 1, 4}
         for reply in replies:
-            assert_sampled_from(models[reply.version], prompt, reply, 0.6)
+            assert_true_to_its_spans(models, prompt, reply, 0.6)
 
     async def test_split_prefill_gives_the_logprobs_of_one_engine_before_and_after_a_swap(
         self, new_settings, base, pair, tmp_path

@@ -96,4 +96,5 @@ def _schema(tokens: bool) -> Any:
     if tokens:
         columns |= {"input_ids": list_(int32()), "loss_mask": list_(int8())}
         columns |= dict.fromkeys(("logprobs", "advantages"), list_(float32()))
+        columns["versions"] = list_(int32())
     return schema(columns)

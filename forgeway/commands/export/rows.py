@@ -6,6 +6,7 @@ Invariant: each reply is trained on once. Only in its first row does it have `we
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 from ... import jsontext
@@ -80,16 +81,26 @@ def _messages(bases: Sequence[Record], path: Sequence[Record], new_calls: Sequen
 def _tokens(bases: Sequence[Record], new_calls: Sequence[Record]) -> Record:
     ids = _apply_differences([(call["base_tokens"], call["new_ids"] + call["completion_ids"]) for call in bases])
     mask, logprobs, advantages = [0] * len(ids), [0.0] * len(ids), [0.0] * len(ids)
+    versions = [-1] * len(ids)
     for call in new_calls:
         size = len(call["completion_ids"])
         span = slice(call["prompt_tokens"], call["prompt_tokens"] + size)
         if call["excluded"] == "bad_logprobs":
             continue
         mask[span] = [1] * size
+        versions[span] = _token_versions(call)
         advantages[span] = [call["advantage"] or 0.0] * size
         if len(call["logprobs"]) == size and math.isfinite(sum(call["logprobs"])):
             logprobs[span] = call["logprobs"]
-    return {"input_ids": ids, "loss_mask": mask, "logprobs": logprobs, "advantages": advantages}
+    return {"input_ids": ids, "loss_mask": mask, "logprobs": logprobs, "advantages": advantages, "versions": versions}
+
+
+def _token_versions(call: Record) -> list[int]:
+    """Where spans overlap, the oldest of their versions."""
+    versions = [call["version"]] * len(call["completion_ids"])
+    for span in sorted(call["version_spans"] or (), key=itemgetter("version"), reverse=True):
+        versions[span["start"] : span["end"]] = [span["version"]] * (span["end"] - span["start"])
+    return versions
 
 
 def _well_formed(value: Any) -> Any:

@@ -12,7 +12,7 @@ from ..window.lineage import in_lineage_order
 
 _EPISODE = """e.id, e.group_id, e.task, e.domain, e.split, e.subject, e.state, e.error, e.num_calls, e.metadata,
               CASE WHEN e.state = 'scored' THEN e.reward END AS reward, e.started_at, e.finished_at"""
-_TEXTS = ", c.new_messages::text, c.reply::text, c.tools::text"
+_TEXTS = ", c.new_messages::text, c.reply::text, c.tools::text, c.version_spans::text"
 _CALL = """c.id, c.parent_id, c.base_id, c.base_tokens, c.base_messages, c.prompt_tokens, c.num_messages, c.version,
            c.model, c.finish_reason,
            CASE WHEN c.delivered THEN c.excluded ELSE coalesce(c.excluded, 'undelivered') END AS excluded, c.delivered,
@@ -126,7 +126,7 @@ async def find_group(tx: Transaction, group_id: str) -> Record | None:
 
 
 async def read_calls(tx: Transaction, episode_id: str, *, limit: int, texts: bool) -> list[Record]:
-    """With `texts`, each has its messages, its reply and its tools, as unparsed JSON."""
+    """With `texts`, each has its messages, its reply, its tools and its version spans, as unparsed JSON."""
     calls = await tx.records(
         f"""SELECT {_CALL} {_TEXTS if texts else ""}, c.fork_reason, c.fork_detail, c.seconds, c.protocol,
                    cardinality(c.completion_ids) AS sampled_tokens,
@@ -143,4 +143,5 @@ def _in_order(calls: Iterable[Record]) -> list[Record]:
 
 
 def _with_json_parsed(call: Record) -> Record:
-    return call | {name: call[name] and jsontext.loads(call[name]) for name in ("new_messages", "reply", "tools")}
+    names = ("new_messages", "reply", "tools", "version_spans")
+    return call | {name: call[name] and jsontext.loads(call[name]) for name in names}

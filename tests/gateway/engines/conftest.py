@@ -2,7 +2,8 @@ from contextlib import AsyncExitStack, ExitStack
 
 import pytest
 
-from forgeway.gateway.engines import fleet, reconciler, swap_order
+from forgeway.gateway.engines import fleet, reconciler
+from forgeway.gateway.engines.swaps import swap_order
 from tests.support.fleet import running_fleet
 from tests.support.scripted_engine import ScriptedEngine
 

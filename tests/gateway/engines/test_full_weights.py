@@ -8,15 +8,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from forgeway.gateway.conversation import Refusal
-from forgeway.gateway.engines.swap_order import EngineWeights, next_swap, quorum
+from forgeway.gateway.engines.swaps.swap_order import EngineWeights, next_swap, quorum
 from tests.support.fleet import PROMPT, call, commit_version, holding, reaches, release, running_fleet, until
-from tests.support.scripted_engine import Scripted, save_scripted_version, scripted_logprobs
+from tests.support.scripted_engine import Scripted, save_scripted_version, scripted_logprobs_of
 
 FULL = {"train.lora_rank": 0}
 
 
 def is_true_to_its_label(reply):
-    return reply.logprobs == scripted_logprobs(PROMPT, reply.ids, f"v{reply.version}" if reply.version else "base")
+    return reply.logprobs == scripted_logprobs_of(reply.spans, PROMPT, reply.ids)
 
 
 @asynccontextmanager
@@ -38,9 +38,9 @@ async def load(fleets, engines):
     assert all(map(is_true_to_its_label, replies))
 
 
-@pytest.mark.parametrize("count", [1, 3])
-async def test_weights_roll_under_two_gateways_load_and_survive_bad_checkpoints(start, new_engine, count):
-    engines = [new_engine() for _ in range(count)]
+@pytest.mark.parametrize(("count", "drained"), [(1, True), (3, True), (2, False)])
+async def test_weights_roll_under_two_gateways_load_and_survive_bad_checkpoints(start, new_engine, count, drained):
+    engines = [new_engine("no_generate") if drained else new_engine() for _ in range(count)]
     fleet, pool = await start(*engines, **FULL)
     other, _ = await start(like=pool)
     home = pool.settings.home
@@ -53,8 +53,10 @@ async def test_weights_roll_under_two_gateways_load_and_survive_bad_checkpoints(
             await reaches(pool, await commit_version(pool, lora_rank=0, folder=home / folder, probe=probe), "failed")
         await release(fleet, pool, lora_rank=0)
         await until(lambda: holding(other) == [[4]] * count and replies[-1].version == 4)
-    assert {reply.version for reply in replies} - {0} == {1, 4}
-    assert not any(engine.faults or engine.aborted for engine in engines)
+    assert {span.version for reply in replies for span in reply.spans} - {0} == {1, 4}
+    assert not any("down" in engine.faults or engine.aborted for engine in engines)
+    if not drained:  # The replies that a bad checkpoint interrupted went on in second requests.
+        return
     assert sum(len(engine.requests) for engine in engines) == len(replies)
     # Not even a discarded attempt may write one version's KV under another's salt.
     assert len({(b["cache_salt"], b["weights"]) for e in engines for b in e.requests}) == len(

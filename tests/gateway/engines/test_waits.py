@@ -60,7 +60,8 @@ async def test_an_adapter_whose_load_blocks_the_core_for_long_goes_live(start, e
     assert (await moved).ids and paths(engine).count("/v1/load_lora_adapter") == 1
 
 
-async def test_a_stream_that_holds_the_drain_is_named_in_status_and_aborted_in_the_end(start, engine, monkeypatch):
+async def test_a_stream_that_holds_the_drain_is_named_in_status_and_aborted_in_the_end(start, new_engine, monkeypatch):
+    engine = new_engine("no_generate")
     monkeypatch.setattr(processes, "REPORT_SECONDS", 0.05)
     monkeypatch.setattr(reconciler, "DRAIN_SECONDS", 1.5)
     fleet, pool = await start(engine, **FULL)

@@ -4,23 +4,27 @@ A LoRA adapter is loaded beside the others while calls run. Full weights replace
 and are labelled as unverified until their logprobs have matched the trainer's.
 """
 
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
-from forgeway.settings import EngineSettings
 from forgeway.types import CANARY_FOLDER, Probe, Version
 
-from .client import LOAD_SECONDS, BadResponse, EngineClient
-from .probes import ModelCard, compare_canary, compare_with_trainer, score
-from .watchdog import HANG_SECONDS
+from ..client import LOAD_SECONDS, BadResponse, EngineClient
+from ..probes import ModelCard, compare_canary, compare_with_trainer, score
 
 LABEL_PREFIX = "forgeway:"
 """Starts the label that we give an engine's full weights. Any other label means that they are still the base model's."""
 UNVERIFIED_LABEL = f"{LABEL_PREFIX}unproven"
+"""Starts the label of full weights that have not been verified."""
 NO_SWAP_ROUTES = "has no routes that swap weights; start it with VLLM_SERVER_DEV_MODE=1"
+NO_GENERATE_ROUTE = "makes new calls wait for its longest reply at each swap; start it with --enable-scale-out"
 _SEES_FOLDER = "it must see the trainer's weights folder under the same path"
+
+PauseMode = Literal["keep", "wait", "abort"]
 
 
 class LoadFailed(Exception):
@@ -48,13 +52,20 @@ async def unload_adapter(client: EngineClient, name: str) -> None:
         await client.post("/v1/unload_lora_adapter", {"lora_name": name})
 
 
-async def replace_weights(client: EngineClient, path: str, settings: EngineSettings, *, drained: bool) -> None:
-    """Pause, reload and resume. After a failure it stays paused: it has no weights, so a request would crash it."""
-    # Salts keep the versions apart anyway, and clearing a shared cache would empty it for the other engines too.
-    options = f"mode={'wait' if drained else 'abort'}&clear_cache={'false' if settings.shared_cache else 'true'}"
+def new_trial_label() -> str:
+    return f"{UNVERIFIED_LABEL}-{secrets.token_hex(8)}"
+
+
+async def pause(client: EngineClient, mode: PauseMode, *, clear_cache: bool, seconds: float) -> None:
+    """Clearing the cache makes the replies that are kept recompute their KV, under the weights that they go on with."""
     with _as_load_failure("cannot be paused", "see its log"):
-        await client.post(f"/pause?{options}", seconds=settings.hang_seconds or HANG_SECONDS)
-        await set_label(client, UNVERIFIED_LABEL)
+        await client.post(f"/pause?mode={mode}&clear_cache={str(clear_cache).lower()}", seconds=seconds)
+
+
+async def replace_weights(client: EngineClient, path: str, label: str) -> None:
+    """Reload a paused engine and resume it. After a failure it stays paused: a step without weights would crash it."""
+    with _as_load_failure("cannot label its weights", "see its log"):
+        await set_label(client, label)
     with _as_load_failure("cannot load the weights", f"the checkpoint must be whole, and {_SEES_FOLDER}"):
         request = {"method": "reload_weights", "kwargs": {"weights_path": path}}
         await client.post("/collective_rpc", request, seconds=LOAD_SECONDS)
