@@ -128,3 +128,5 @@ class Version:
     """A PEFT folder if `lora_rank` is above 0, otherwise a Hugging Face model folder."""
     lora_rank: int
     probe: Probe | None
+    checkpoint: bool = True
+    """Whether its folder holds the optimizer's state too. If not, the trainer rebuilds that by replaying steps."""

@@ -1,13 +1,17 @@
 """The weights, the optimizer and what can be done to them. Every rank runs each method together with the others.
 
-`write` touches only the last snapshot, so it may run while `gradient` does.
+`write` touches only the last snapshot, and `add_state` only reads what `update` changes. So either may run while
+`gradient` does.
 """
 
 import logging
 import math
 import time
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -19,7 +23,7 @@ from forgeway.types import Probe
 from .canary import Canary, make_canary
 from .checkpoint import folders
 from .checkpoint.hf_files import AdapterFiles
-from .checkpoint.write import SavedModel, write_version
+from .checkpoint.write import SavedModel, add_state, write_version
 from .draft import Draft
 from .loading.quantized_base import check_engines_can_swap
 from .model.reference import load_reference
@@ -35,6 +39,11 @@ log = logging.getLogger(__name__)
 
 PROBE_TEXT = 'How many bolts are left? {"name": "stock", "arguments": {"count": 41}}'
 """Each version is stored with its logprobs for this text, by which the gateway tells that an engine serves it."""
+_STEP_SETTINGS = (
+    "loss", "max_is_weight", "ppo_clip_low", "ppo_clip_high", "trust_region", "reference_model", "kl_weight",
+    "max_grad_norm", "weight_decay",
+)  # fmt: skip
+"""The settings that decide what a step does with its batch. Those that fit the work to the machine are not among them."""
 
 
 class Learner:
@@ -51,9 +60,7 @@ class Learner:
         limit_gpu_memory(ranks.device, train.gpu_memory_fraction)
         try:
             self.policy = TrainedModel(settings.model, load, train=train, ranks=ranks)
-            self.optimizer = Optimizer(
-                self.policy.parameters, ranks, max_grad_norm=train.max_grad_norm, weight_decay=train.weight_decay
-            )
+            self.optimizer = Optimizer(self.policy.parameters, ranks)
         except torch.OutOfMemoryError:
             raise ForgewayError(
                 f"the model {settings.model!r} and its optimizer do not fit {ranks.device}; free the device, raise "
@@ -66,7 +73,8 @@ class Learner:
         if isinstance(files := self.policy.files, AdapterFiles):
             self._canary = make_canary(self.policy.parameters, files, self._probe, self._base_logprobs, ranks)
         self.draft = self._new_draft()
-        self.microbatches = Microbatches(self.policy, load_reference(settings, self.policy, ranks), settings, ranks)
+        self._in_force: Settings | None = None
+        self._configure(settings)
         if path is not None:
             self._read(path)
 
@@ -75,6 +83,30 @@ class Learner:
         self.draft = None  # frees its memory first
         self.draft = self._new_draft()
         self._read(path)
+
+    def align(self, path: str) -> float:
+        """Make the weights those that engines load from this folder, and return the largest change in the policy's."""
+        if self.draft and Path(path, folders.DRAFT).is_dir():
+            try:
+                self.draft.optimizer.align(self.draft.model.files.read(Path(path, folders.DRAFT)))
+            except ValueError:  # the version has another draft, some of whose weights have been taken by now
+                self.draft = None
+                self.draft = self._new_draft()
+        try:
+            return self.optimizer.align(self.policy.files.read(Path(path)))
+        except ValueError as error:
+            raise self._does_not_fit(path, error) from None
+
+    def use_step_settings(self, recorded: Mapping[str, Any]) -> None:
+        """Take steps with the `[train]` settings that one was committed with. With none, go back to the configured ones."""
+        changes = {name: recorded[name] for name in _STEP_SETTINGS if name in recorded}
+        settings = self._settings.model_copy(update={"train": self._settings.train.model_copy(update=changes)})
+        try:
+            self._configure(settings)
+        except ForgewayError as error:
+            if settings == self._settings:
+                raise
+            raise StepFailed(f"its loss or its reference model cannot be loaded: {error}") from None
 
     def context_length(self) -> float:
         return self.policy.context_length
@@ -109,13 +141,13 @@ class Learner:
     def forget_moments(self) -> None:
         self.optimizer.forget()
 
-    def snapshot(self) -> Probe:
-        """Copy the state to host memory, for `write`. Returns the logprobs by which these weights are recognized."""
+    def snapshot(self, *, checkpoint: bool = True) -> Probe:
+        """Copy the weights to host memory, for `write`, and for a checkpoint the optimizer's state too.
+
+        Returns the logprobs by which these weights are recognized.
+        """
         logprobs = self._probe()
-        self._snapshots.clear()
-        self._snapshots.append(SavedModel("", self.optimizer.snapshot(), self.policy.files))
-        if self.draft:
-            self._snapshots.append(SavedModel(folders.DRAFT, self.draft.optimizer.snapshot(), self.draft.model.files))
+        self._copy_to_host(checkpoint=checkpoint)
         if not all(self._ranks.compute.gather(all(map(math.isfinite, logprobs)))):
             raise StepFailed("its update gave logprobs that are not finite; lower the learning rate")
         probe = Probe(ids=self._probe_ids, logprobs=logprobs, base_logprobs=self._base_logprobs)
@@ -127,6 +159,30 @@ class Learner:
         """Write the snapshot as a version's folder, or say why it cannot be written now."""
         return write_version(folder, self._snapshots, self._canary, self._ranks)
 
+    def add_state(self, folder: Path) -> str | None:
+        """Make the folder of the current weights a checkpoint, or say why that cannot be done."""
+        self._copy_to_host(checkpoint=True)
+        return add_state(folder, self._snapshots, self._ranks)
+
+    def _copy_to_host(self, *, checkpoint: bool) -> None:
+        self._snapshots.clear()  # frees their memory first
+        self._snapshots.append(SavedModel("", self.optimizer.snapshot(checkpoint=checkpoint), self.policy.files))
+        if self.draft:
+            snapshot = self.draft.optimizer.snapshot(checkpoint=checkpoint)
+            self._snapshots.append(SavedModel(folders.DRAFT, snapshot, self.draft.model.files))
+
+    def _configure(self, settings: Settings) -> None:
+        if settings == self._in_force:
+            return
+        self._in_force = None
+        with suppress(AttributeError):
+            del self.microbatches  # its reference model must leave the device before another comes
+        reference = load_reference(settings, self.policy, self._ranks)
+        self.microbatches: Microbatches = Microbatches(self.policy, reference, settings, self._ranks)
+        self.optimizer.max_grad_norm = settings.train.max_grad_norm
+        self.optimizer.weight_decay = settings.train.weight_decay
+        self._in_force = settings
+
     def _new_draft(self) -> Draft | None:
         train = self._settings.train
         return Draft(train.draft_model, self.policy, train, self._ranks) if train.draft_model else None
@@ -135,14 +191,17 @@ class Learner:
         try:
             self.optimizer.read(Path(path, folders.STATE))
         except ValueError as error:
-            raise ForgewayError(
-                f"the checkpoint {path} does not fit the model {self._settings.model!r} ({error}); put back the "
-                "model that it was trained on, or set `experiment` to a new name"
-            ) from None
+            raise self._does_not_fit(path, error) from None
         if self.draft and not self.draft.read(Path(path, folders.STATE, folders.DRAFT)):
             log.info(
                 "the draft starts from %s, as this version has none of that shape", self._settings.train.draft_model
             )
+
+    def _does_not_fit(self, path: str, error: ValueError) -> ForgewayError:
+        return ForgewayError(
+            f"the checkpoint {path} does not fit the model {self._settings.model!r} ({error}); put back the "
+            "model that it was trained on, or set `experiment` to a new name"
+        )
 
     def _probe(self) -> list[float]:
         forest = Forest.from_pairs([(self._probe_ids[:1], self._probe_ids[1:])])

@@ -94,10 +94,21 @@ async def _until_signalled(settings: Settings, job: Job, ranks: Ranks) -> None:
         logging.getLogger("forgeway").setLevel(logging.ERROR)
     work = asyncio.create_task(all_ranks.follow() if ranks.rank else lead(settings, job, all_ranks))
 
+    signalled = asyncio.Event()
+    # Rank 0 saves a checkpoint as it stops, and needs the others for that. They end when it is gone.
+    outlives_signal = ranks.rank > 0 and settings.train.checkpoint_every > 1
+
     def stop() -> None:
-        if not work.cancelling():  # Ctrl-C reaches us twice: from the terminal, and from `up` or torchrun
+        # Ctrl-C reaches us twice: from the terminal, and from `up` or torchrun.
+        if not (signalled.is_set() or outlives_signal):
             work.cancel()
+        signalled.set()
 
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop)
-    await work
+    try:
+        await work
+    except Exception:
+        if outlives_signal and signalled.is_set():
+            raise asyncio.CancelledError from None
+        raise

@@ -24,12 +24,10 @@ class Snapshot(NamedTuple):
 
 
 class Optimizer:
-    def __init__(
-        self, parameters: Mapping[str, Tensor], ranks: Ranks, *, max_grad_norm: float = 1.0, weight_decay: float = 0.0
-    ) -> None:
+    def __init__(self, parameters: Mapping[str, Tensor], ranks: Ranks) -> None:
+        self.max_grad_norm = 1.0
+        self.weight_decay = 0.0
         self._parameters = parameters
-        self.max_grad_norm = max_grad_norm
-        self.weight_decay = weight_decay
         self._ranks = ranks
         self._means = {name: torch.zeros_like(weight) for name, weight in parameters.items()}
         self._squares = {name: torch.zeros_like(weight) for name, weight in parameters.items()}

@@ -65,7 +65,10 @@ async def prune(
         f"(about {decimal(pruned.bytes)}), which leaves about {decimal(pruned.kept_bytes)}"
     )
     if pruned.unfinished:
-        print(f"{pruned.unfinished:,} episodes are kept whatever their age, as they are open or wait to be trained on")
+        print(
+            f"{pruned.unfinished:,} episodes are kept whatever their age, as they are open or wait to be trained on, "
+            "or for a checkpoint of their step"
+        )
 
 
 def _parse_amount(text: str, units: Mapping[str, float], flag: str, example: str) -> float:

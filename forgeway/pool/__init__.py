@@ -43,6 +43,7 @@ from .sft_data import Candidate, ImportedEpisode, SftData
 from .versions import Versions, is_pruned
 from .window.admission import Admission, GroupRequest
 from .window.batches import Batch
+from .window.committed_steps import CommittedSteps
 from .window.expiry import Expiry
 from .window.rescoring import Correction, Rescored, Rescoring
 from .window.steps import Weights
@@ -84,6 +85,7 @@ class Pool:
         self.faults = Faults(context)
         self.open_replies = OpenReplies(context)
         self.versions = Versions(context)
+        self.committed_steps = CommittedSteps(context)
         self.fleet = Fleet(context)
         self.changes = Changes(context)
         self.sft = SftData(context)

@@ -5,8 +5,8 @@
 """
 
 from .db import Part, retried
+from .versions import CHECKPOINTED_STEP
 
-CHECKPOINTED_STEP = "(SELECT coalesce(max(step), 0) FROM _steps)"
 _EPISODES_PER_STATEMENT = 20
 # A scored episode without a group waits to be gathered, unless it has no call to train on.
 _DROP_SPENT = f"""

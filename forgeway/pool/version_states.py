@@ -15,8 +15,8 @@ UNDONE = """(v.state = 'abandoned' OR v.state = 'live' AND EXISTS (
 
 # The trainer commits a version.
 ADD_PENDING = """
-    INSERT INTO _versions (version, parent, step, state, path, lora_rank, probe)
-    SELECT max(version) + 1, :parent, :step, 'pending', :path, :rank, :probe FROM _versions RETURNING version
+    INSERT INTO _versions (version, parent, step, state, path, lora_rank, probe, checkpoint)
+    SELECT max(version) + 1, :parent, :step, 'pending', :path, :rank, :probe, :checkpoint FROM _versions RETURNING version
 """
 
 # The leading gateway marks a version ready or failed.
@@ -40,9 +40,9 @@ ABANDON_NEWER = """
     WHERE version > :to AND state <> 'abandoned'
 """
 ADD_COPY = """
-    INSERT INTO _versions (version, parent, step, state, path, lora_rank, probe)
+    INSERT INTO _versions (version, parent, step, state, path, lora_rank, probe, checkpoint)
     SELECT (SELECT max(version) + 1 FROM _versions), version, (SELECT coalesce(max(step), 0) FROM _steps),
            CASE WHEN CAST(:forced AS boolean) AND state IN ('pending', 'ready', 'held') THEN 'pending' ELSE 'promoted' END,
-           path, lora_rank, probe
+           path, lora_rank, probe, checkpoint
     FROM _versions WHERE version = :to
 """

@@ -1,7 +1,8 @@
 """Versions of the weights: reading, promoting, rolling back and pruning them. `version_states.py` changes their states.
 
 Numbers only grow and are never reused: a rollback adds a version. A version without a probe has the base model's
-weights, and one with a probe but no path has been pruned.
+weights, and one with a probe but no path has been pruned. A version that is not a checkpoint needs the nearest
+checkpoint among its ancestors, which is therefore never pruned before it.
 """
 
 import asyncio
@@ -20,7 +21,8 @@ from .experiment import lock_window
 from .version_states import ABANDON_NEWER, ADD_COPY, PROMOTE, UNDONE
 
 _SELECT = """
-    SELECT version, state, path, _versions.lora_rank, probe, current_schema() || '-' || token || '-v' || version AS name
+    SELECT version, state, path, _versions.lora_rank, probe, checkpoint,
+           current_schema() || '-' || token || '-v' || version AS name
     FROM _versions, _experiment
 """
 # Whether the group `g` has a trainable call of which any token was sampled from weights which a rollback undid.
@@ -31,6 +33,21 @@ FROM_ABANDONED = f"""EXISTS (
     )
     WHERE e.group_id = g.id AND e.state = 'scored' AND c.excluded IS NULL AND c.delivered AND {UNDONE}
 )"""
+# The checkpoints from which the trainer would rebuild the versions that meet a condition.
+_CHECKPOINTS_OF = """
+    WITH RECURSIVE way_back AS (
+        SELECT version, parent, step, checkpoint FROM _versions WHERE {condition}
+        UNION SELECT v.version, v.parent, v.step, v.checkpoint
+        FROM way_back JOIN _versions v ON v.version = way_back.parent WHERE NOT way_back.checkpoint
+    ) SELECT {column} FROM way_back WHERE checkpoint
+"""
+# A trainer that started now would replay the steps after this one, so their episodes and routes must be kept.
+CHECKPOINTED_STEP = (
+    f"({_CHECKPOINTS_OF.format(column='step', condition='version = (SELECT max(version) FROM _versions)')})"
+)
+_NEEDED_BY_KEPT = _CHECKPOINTS_OF.format(column="version", condition="path IS NOT NULL AND version NOT IN (TABLE old)")
+_CHECKPOINT_TO_SERVED_BYTES = 7
+"""At most: 14 bytes a parameter against the 2 of bfloat16."""
 
 
 class Versions(Part):
@@ -82,14 +99,23 @@ class Versions(Part):
     async def committed_paths(self, tx: Transaction) -> list[str]:
         return await tx.column("SELECT DISTINCT path FROM _versions WHERE path IS NOT NULL")
 
-    async def has_room_for_another(self) -> bool:
-        """False if one more folder like the newest would fill the embedded database's disk, and so crash it."""
+    @transactional
+    async def note_checkpoint(self, tx: Transaction, path: str) -> None:
+        """The optimizer's state has been added to this folder, and is synced to disk."""
+        await lock_window(tx)
+        await tx.run("UPDATE _versions SET checkpoint = true WHERE path = :path", path=path)
+
+    async def has_room_for_another(self, *, checkpoint: bool) -> bool:
+        """False if one more folder of this kind would fill the embedded database's disk, and so crash it."""
         database = self._database.folder
-        if database is None or (newest := (await self.newest()).path) is None:
+        if database is None or (example := await self._newest_folder_like(checkpoint)) is None:
             return True
+        folder = Path(str(example.path))
         with suppress(OSError):  # writing the folder will show what is wrong
-            if database.stat().st_dev == Path(newest).stat().st_dev:
-                needed = await asyncio.to_thread(disk.folder_bytes, Path(newest))
+            if database.stat().st_dev == folder.stat().st_dev:
+                needed = await asyncio.to_thread(disk.folder_bytes, folder)
+                if checkpoint and not example.checkpoint:
+                    needed *= _CHECKPOINT_TO_SERVED_BYTES
                 return disk.free_bytes(database) >= needed + 2 * disk.FULL_BYTES
         return True
 
@@ -111,7 +137,7 @@ class Versions(Part):
 
     @transactional
     async def rollback(self, tx: Transaction, to: int, *, problem: str | None = None) -> Version:
-        """Add a version that shares the folder of version `to`, optimizer state included, and return it.
+        """Add a version that shares the folder of version `to`, and return it.
 
         It goes live even under manual promotion, unless a `problem` forced the rollback and `to` was never promoted.
         """
@@ -135,8 +161,8 @@ class Versions(Part):
         """Clear the paths of old versions that nothing uses, and return the folders that no version has any more."""
         await lock_window(tx)
         cleared = await tx.column(
-            """WITH old AS (
-                   SELECT version, path FROM _versions v
+            f"""WITH old AS (
+                   SELECT version FROM _versions v
                    WHERE path IS NOT NULL AND version <= (SELECT max(version) FROM _versions) - :keep
                        AND NOT coalesce(step % CAST(:every AS integer) = 0, false)
                        AND (state = 'abandoned' OR version < (SELECT version FROM _versions WHERE state = 'live'))
@@ -145,8 +171,10 @@ class Versions(Part):
                            SELECT FROM _fleet WHERE v.version = ANY(loaded) AND written_at > now() - interval '1 minute'
                        )
                        AND NOT EXISTS (SELECT FROM _groups g WHERE g.state = 'open' AND g.version = v.version)
+               ), unused AS (
+                   SELECT version, path FROM old JOIN _versions USING (version) WHERE version NOT IN ({_NEEDED_BY_KEPT})
                )
-               UPDATE _versions v SET path = NULL FROM old WHERE v.version = old.version RETURNING old.path""",
+               UPDATE _versions v SET path = NULL FROM unused WHERE v.version = unused.version RETURNING unused.path""",
             keep=max(keep, 1),
             every=every or None,
         )
@@ -155,6 +183,15 @@ class Versions(Part):
         if dry_run:
             await tx.connection.rollback()
         return sorted(folder_here(path, self._settings.weights_dir) for path in set(cleared) - set(still_used))
+
+    @transactional
+    async def _newest_folder_like(self, tx: Transaction, checkpoint: bool) -> Version | None:
+        """Of the other kind if there is none of this one."""
+        row = await tx.first(
+            f"{_SELECT} WHERE path IS NOT NULL ORDER BY checkpoint = :checkpoint DESC, version DESC LIMIT 1",
+            checkpoint=checkpoint,
+        )
+        return _from_row(row, self._settings.weights_dir) if row else None
 
     async def _find(self, tx: Transaction, version: int) -> Version | None:
         if not 0 <= version < 2**31:  # Postgres would refuse it as an integer

@@ -167,11 +167,36 @@ def trainer_process(settings, *command, **overrides):
             process.wait(60)
 
 
-def rank_processes(count):
-    """An executor whose processes are forked from one that has imported the trainer, and has not run it."""
+def trainer_forks():
+    """A context whose processes are forked from one that has imported the trainer, and has not run it."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["pytest", "forgeway.trainer.main", "transformers.models.llama.modeling_llama"])
-    return ProcessPoolExecutor(count, context)
+    return context
+
+
+def rank_processes(count):
+    return ProcessPoolExecutor(count, trainer_forks())
+
+
+class Died(Exception):
+    pass
+
+
+def before_call(monkeypatch, owner, name, number, act):
+    """Runs `act` before the function's call of that number."""
+    original, calls = getattr(owner, name), []
+
+    def wrapped(*args, **kwargs):
+        calls.append(1)
+        if len(calls) == number:
+            act()
+        return original(*args, **kwargs)
+
+    monkeypatch.setattr(owner, name, wrapped)
+
+
+def die():
+    raise Died
 
 
 async def exit_status(process):

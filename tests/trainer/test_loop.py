@@ -16,7 +16,18 @@ from forgeway.pool.window.steps import Steps
 from forgeway.trainer import loop, versions
 from forgeway.trainer.checkpoint import folders
 from forgeway.trainer.learner import Learner
-from tests.support.training import add_group, publish, random_group, rows, run_trainer, saved_weights, until
+from tests.support.training import (
+    Died,
+    add_group,
+    before_call,
+    die,
+    publish,
+    random_group,
+    rows,
+    run_trainer,
+    saved_weights,
+    until,
+)
 
 ALL_LIVE = "NOT EXISTS (SELECT FROM versions WHERE state = 'pending')"
 
@@ -51,27 +62,6 @@ async def newest_weights(pool):
 async def assert_only_committed_folders(pool):
     paths = await rows(pool, "SELECT DISTINCT path FROM versions WHERE path IS NOT NULL")
     assert sorted(pool.settings.weights_dir.iterdir()) == sorted(Path(path) for (path,) in paths)
-
-
-class Died(Exception):
-    pass
-
-
-def before_call(monkeypatch, owner, name, number, act):
-    """Runs `act` before the function's call of that number."""
-    original, calls = getattr(owner, name), []
-
-    def wrapped(*args, **kwargs):
-        calls.append(1)
-        if len(calls) == number:
-            act()
-        return original(*args, **kwargs)
-
-    monkeypatch.setattr(owner, name, wrapped)
-
-
-def die():
-    raise Died
 
 
 async def test_a_trainer_that_dies_at_any_point_reaches_the_same_weights(filled, undisturbed, monkeypatch):

@@ -48,16 +48,18 @@ def sync(path: Path) -> str:
 
 
 def seal(folder: Path, synced: Mapping[Path, str]) -> None:
-    """Sync the other files, then write the checksums of all, in the format of `sha256sum`."""
-    paths = sorted(folder.rglob("*"))
-    files = [path for path in paths if path.is_file()]
-    lines = [f"{synced.get(path) or sync(path)}  {path.relative_to(folder)}\n" for path in files]
-    (folder / CHECKSUMS).write_text("".join(lines))
-    sync(folder / CHECKSUMS)
-    for directory in (*(path for path in paths if path.is_dir()), folder):
-        directory.chmod(0o755)
-        _fsync(directory)
+    """Sync the other files, then write the checksums of all."""
+    checksums = {path: synced.get(path) or sync(path) for path in folder.rglob("*") if path.is_file()}
+    _write_checksums(folder / CHECKSUMS, folder, checksums)
     _fsync(folder.parent)
+
+
+def seal_added_state(folder: Path, synced: Mapping[Path, str]) -> None:
+    """List the state that was added to a sealed folder. A crash leaves either the old list or the new one."""
+    new_list = folder / STATE / CHECKSUMS
+    _write_checksums(new_list, folder, {**_listed(folder, state=False), **synced})
+    new_list.replace(folder / CHECKSUMS)
+    _fsync(folder)
 
 
 def damage(folder: Path, *, state: bool = False) -> str | None:
@@ -80,6 +82,15 @@ def damage(folder: Path, *, state: bool = False) -> str | None:
     except OSError as error:
         return f"{Path(error.filename or folder).name} cannot be read ({error.strerror})"
     return next((f"{path.name} fails its checksum" for path in expected if found[path] != expected[path]), None)
+
+
+def _write_checksums(file: Path, folder: Path, checksums: Mapping[Path, str]) -> None:
+    """In the format of `sha256sum`. This also makes the folder's directories durable, and readable by everyone."""
+    file.write_text("".join(f"{checksums[path]}  {path.relative_to(folder)}\n" for path in sorted(checksums)))
+    sync(file)
+    for directory in (*(path for path in folder.rglob("*") if path.is_dir()), folder):
+        directory.chmod(0o755)
+        _fsync(directory)
 
 
 def _listed(folder: Path, *, state: bool) -> dict[Path, str]:

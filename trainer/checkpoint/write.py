@@ -54,6 +54,24 @@ def write_version(folder: Path, models: Sequence[SavedModel], canary: Canary | N
     return None
 
 
+def add_state(folder: Path, models: Sequence[SavedModel], ranks: Ranks) -> str | None:
+    """Make a committed version's folder a checkpoint, or say why that cannot be done. What engines load is not touched."""
+    try:
+        with _failing_together(ranks):
+            if ranks.rank == 0:
+                folders.remove(folder / folders.STATE)  # a damaged one, or what a crash in here has left
+                (folder / folders.STATE).mkdir()
+        checksums = _write_state(folder, models, ranks)
+        with _failing_together(ranks):
+            if ranks.rank == 0:
+                folders.seal_added_state(folder, checksums)
+    except OSError as error:
+        if ranks.rank == 0:
+            folders.remove(folder / folders.STATE)
+        return str(error)
+    return None
+
+
 def _write_state(folder: Path, models: Sequence[SavedModel], ranks: Ranks) -> dict[Path, str]:
     """Write the snapshots that have the optimizer's state, and return the checksums of all ranks' files."""
     paths: list[Path] = []

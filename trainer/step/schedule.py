@@ -1,4 +1,4 @@
-"""The learning rate of each step. Pure: it depends on the step's number alone, so a restart continues the schedule."""
+"""Each step's learning rate, and whether it is a checkpoint. Pure: both depend on the step's number alone."""
 
 import math
 
@@ -16,6 +16,10 @@ def learning_rate(train: TrainSettings, step: int) -> float:
     if train.schedule == "linear":
         return train.learning_rate * (1 - progress)
     return train.learning_rate * (1 + math.cos(math.pi * progress)) / 2
+
+
+def is_checkpoint(train: TrainSettings, step: int) -> bool:
+    return step % train.checkpoint_every == 0 or step == train.max_steps
 
 
 def describe(train: TrainSettings) -> str:

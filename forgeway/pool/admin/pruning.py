@@ -13,7 +13,7 @@ from pathlib import Path
 
 from ..copies import Copies
 from ..db import Connection, Part, Transaction, disk, transactional
-from ..versions import Versions
+from ..versions import CHECKPOINTED_STEP, Versions
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,8 @@ _ENDED = f"""
     CREATE TEMPORARY TABLE ended AS
     SELECT e.id, e.num_calls AS calls, CASE
                WHEN e.group_id IS NULL THEN CASE WHEN e.gather_key IS NULL THEN e.finished_at END
-               WHEN g.state IN ('trained', 'dropped') OR g.split = 'eval' THEN g.finished_at
+               WHEN g.state = 'trained' AND g.step <= {CHECKPOINTED_STEP} OR g.state = 'dropped' OR g.split = 'eval'
+                   THEN g.finished_at
            END AS at,
            pg_column_size(e.metadata) + coalesce(size.bytes, 0) AS bytes
     FROM _episodes e LEFT JOIN _groups g ON g.id = e.group_id LEFT JOIN (
@@ -52,7 +53,7 @@ class Pruned:
     bytes: int
     kept_bytes: int
     unfinished: int
-    """Episodes that are never pruned, because they are open or wait to be trained on."""
+    """Episodes that are never pruned, because they are open, wait to be trained on, or wait for a checkpoint."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,6 +13,7 @@ from ..experiment import at_step_limit, last_step, lock_window_as_trainer
 from ..version_states import ADD_PENDING
 from ..versions import newest_number, newest_version
 from .batches import Batch, unclaim
+from .committed_steps import call_ids
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +23,7 @@ class Weights:
     path: Path
     lora_rank: int
     probe: Probe
+    checkpoint: bool = True
 
 
 class Steps(Part):
@@ -68,11 +70,13 @@ class Steps(Part):
         )
         all_metrics = {**await _window_metrics(tx, batch), **metrics}
         await tx.run(
-            "INSERT INTO _steps (step, version, metrics, config) VALUES (:step, :version, :metrics, :config)",
+            """INSERT INTO _steps (step, version, metrics, config, call_ids)
+               VALUES (:step, :version, :metrics, :config, :call_ids)""",
             step=batch.step,
             version=version,
             metrics=jsontext.jsonb(all_metrics),
             config=jsontext.jsonb(dict(config)),
+            call_ids=call_ids(batch.groups) if self._settings.train.checkpoint_every > 1 else None,
         )
         return all_metrics
 
@@ -101,8 +105,16 @@ async def _is_still_valid(tx: Transaction, batch: Batch) -> bool:
 
 
 async def _add_version(tx: Transaction, weights: Weights, *, parent: int, step: int) -> int:
-    path, probe = str(weights.path), jsontext.jsonb(asdict(weights.probe))
-    return int(await tx.value(ADD_PENDING, parent=parent, step=step, path=path, rank=weights.lora_rank, probe=probe))
+    version = await tx.value(
+        ADD_PENDING,
+        parent=parent,
+        step=step,
+        path=str(weights.path),
+        rank=weights.lora_rank,
+        probe=jsontext.jsonb(asdict(weights.probe)),
+        checkpoint=weights.checkpoint,
+    )
+    return int(version)
 
 
 async def _window_metrics(tx: Transaction, batch: Batch) -> dict[str, Any]:
