@@ -16,7 +16,7 @@ from forgeway.jsontext import storable
 from forgeway.pool.window.groups import load_group
 from forgeway.trainer.step.batch import TrainBatch
 from tests.chaos.agents import BLAMED, CUT_OFF
-from tests.support.training import new_learner, saved_weights
+from tests.support.training import new_learner
 
 TOLERANCE = 1e-3
 """Between the engine's logprobs and plain transformers', both in float32."""
@@ -152,7 +152,8 @@ class Checker:
         learner.snapshot()
         replayed = Path(tempfile.mkdtemp(dir=world.home), "replayed")
         assert learner.write(replayed) is None
-        gap = (saved_weights(replayed) - saved_weights(world.whole(newest.path))).abs().max().item()
+        expected, found = (load_file(one / "adapter_model.safetensors") for one in (replayed, world.whole(newest.path)))
+        gap = max((found[name] - weight).abs().max().item() for name, weight in expected.items())
         self._none("weights differ from an undisturbed trainer's", gap and [gap])
         self.figures["steps replayed"] = len(steps)
 

@@ -60,11 +60,11 @@ async def strike(world, *, count, seed, long=True, only=""):
     return agents.seen
 
 
-async def run(home, *, count, seed, only):
+async def run(home, *, count, seed, only, settings):
     if not LIBFAKETIME:
         print("The database's clock will not jump: that needs the package libfaketime.", flush=True)
     with postgres_clock() if LIBFAKETIME else nullcontext() as clock:
-        async with World(home, clock).running() as world:
+        async with World(home, clock, settings).running() as world:
             return await Checker(world, await strike(world, count=count, seed=seed, only=only)).run()
 
 

@@ -50,8 +50,9 @@ _WATCHERS = """
 
 
 class World:
-    def __init__(self, home, clock=None):
+    def __init__(self, home, clock=None, settings=None):
         self.home = home
+        self._values = SETTINGS | (settings or {})
         self.clock = clock
         """Postgres' clock, if it can be made to jump."""
         self.postgres = EmbeddedPostgres(home)
@@ -63,7 +64,7 @@ class World:
     async def running(self):
         async with AsyncExitStack() as stack:
             url = stack.enter_context(self.postgres).url
-            self._values = SETTINGS | {"home": self.home, "model": save_byte_model(self.home / "model")}
+            self._values |= {"home": self.home, "model": save_byte_model(self.home / "model")}
             self.settings = make_settings(self._values | {"database_url": url})
             self.pool = await stack.enter_async_context(open_pool(self.settings))
             await self._add_triggers()
