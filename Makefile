@@ -59,6 +59,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.builtin_engine
 	$(BIN)/python -m benchmarks.step --tau-bench "$(TAU_BENCH)" turns single tau-bench
 	$(BIN)/python -m benchmarks.tree --tau-bench "$(TAU_BENCH)"
+	$(BIN)/python -m benchmarks.checkpoints
 	$(BIN)/python -m benchmarks.long_episode
 	$(BIN)/python -m benchmarks.offline "$(TAU_BENCH)"
 	$(BIN)/python -m benchmarks.big_pool
