@@ -5,7 +5,7 @@ from collections.abc import Awaitable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import aiohttp
 import typer
@@ -26,6 +26,8 @@ from ..routing_replay import route_need
 from ..text import Codec
 from .canary import canary
 from .checks import CheckFailed, EngineChecks
+from .plan import Cards, Cluster, plan
+from .plan.cards import GIB, VLLM_MEMORY_SHARE
 
 
 @dataclass
@@ -56,19 +58,46 @@ class Report:
         return sum(line["result"] == result for line in self.lines)
 
 
+def _planning(text: str, **details: Any) -> Any:
+    return typer.Option(help=text, rich_help_panel="Planning a run", **details)
+
+
 @options.shared(options.MODEL, *options.POOL, options.ENGINE_URL)
 async def doctor(
     flags: options.Flags,
     strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 after a warning too.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
+    engine_gpus: Annotated[str | None, _planning("One engine's cards, as in 4x80.", metavar="COUNTxGIB")] = None,
+    trainer_gpus: Annotated[str | None, _planning("All the trainer's cards.", metavar="COUNTxGIB")] = None,
+    context: Annotated[int | None, _planning("The longest call, in tokens, if not the model's limit.", min=1)] = None,
+    engine_memory_fraction: Annotated[
+        float, _planning("vLLM's --gpu-memory-utilization.", min=0.01, max=1)
+    ] = VLLM_MEMORY_SHARE,
+    host_memory: Annotated[int | None, _planning("GiB of host memory for each of the trainer's cards.", min=1)] = None,
 ) -> None:
     """Check the model, the database and every engine, and say how to fix each problem. Safe during a run.
 
+    With --engine-gpus or --trainer-gpus, calculate instead whether a run would fit those cards.
+
     Example:
       forgeway doctor --engine-url http://gpu-1:8000
+      forgeway doctor --model Qwen/Qwen3-8B --engine-gpus 1x80 --trainer-gpus 2x80 --context 32768
     """
     report = Report(quiet=as_json)
-    await examine(flags.load(), report)
+    cluster = Cluster(
+        engine=None if engine_gpus is None else Cards.parse(engine_gpus, "--engine-gpus"),
+        engine_share=engine_memory_fraction,
+        trainer=None if trainer_gpus is None else Cards.parse(trainer_gpus, "--trainer-gpus"),
+        host_memory=host_memory and host_memory * GIB,
+        context=context,
+    )
+    if cluster.engine or cluster.trainer:
+        for finding in plan(flags.load(), cluster):
+            report.add(*finding)
+    elif cluster != Cluster():
+        raise ForgewayError("a plan needs cards; add --engine-gpus or --trainer-gpus, as in --trainer-gpus 8x80")
+    else:
+        await examine(flags.load(), report)
     failed, warnings = report.count("failed"), report.count("warning")
     summary = f"\n{report.count('ok')} ok, {warnings} with a warning, {failed} failed"
     print(json.dumps(report.lines, indent=2) if as_json else summary)
