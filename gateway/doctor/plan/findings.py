@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from forgeway.errors import ForgewayError
-from forgeway.hub import load_config
+from forgeway.hub import load_text_config
 from forgeway.settings import Settings
 
 from .cards import GIB, Cards, Cluster
@@ -41,7 +41,7 @@ def plan(settings: Settings, cluster: Cluster) -> Iterator[Finding]:
 
 def _read_shape(source: str, setting: str) -> Shape:
     try:
-        return Shape.of(load_config(source, setting=setting))
+        return Shape.of(load_text_config(source, setting=setting))
     except AttributeError as error:
         raise ForgewayError(
             f"cannot plan for {source!r}, whose config is not that of a transformer decoder ({error}); start the "

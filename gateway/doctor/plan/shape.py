@@ -50,10 +50,9 @@ class Shape:
     layers: list[Layer]
 
     @classmethod
-    def of(cls, whole_config: Any) -> Self:
-        """Raises `AttributeError` if the config lacks a size that every transformer has."""
-        config = whole_config.get_text_config()
-        quantization = _first(whole_config, "quantization_config") or _first(config, "quantization_config") or {}
+    def of(cls, config: Any) -> Self:
+        """Raises `AttributeError` if the text model's config lacks a size that every transformer has."""
+        quantization = _first(config, "quantization_config") or {}
         return cls(
             family=config.model_type,
             hidden=config.hidden_size,
