@@ -29,7 +29,9 @@ spec:
             - {name: FORGEWAY_AGENT_KEY, valueFrom: {secretKeyRef: {name: forgeway, key: agent-key}}}
             - {name: PGPASSWORD, valueFrom: {secretKeyRef: {name: forgeway, key: database-password}}}
             - {name: HF_TOKEN, valueFrom: {secretKeyRef: {name: forgeway, key: hf-token, optional: true}}}
-          readinessProbe: {httpGet: {path: /health, port: 8400}, timeoutSeconds: 9}
+          # Not /health, which fails on all gateways at once while the engines are down. A gateway that answers 503
+          # keeps the episode out of training, but it cannot see a connection that the service has refused.
+          readinessProbe: {tcpSocket: {port: 8400}}
           # The service goes on sending new calls for a moment after the pod is told to stop.
           lifecycle: {preStop: {sleep: {seconds: 5}}}
           resources: {requests: {cpu: 2, memory: 4Gi}}

@@ -33,7 +33,7 @@ spec:
     spec:
       enableServiceLinks: false
       automountServiceAccountToken: false
-      terminationGracePeriodSeconds: 600
+      terminationGracePeriodSeconds: 600 # a trainer that is stopped may have a checkpoint to write
       securityContext:
         {runAsNonRoot: true, runAsUser: 2000, runAsGroup: 0, fsGroup: 0, fsGroupChangePolicy: OnRootMismatch}
       containers:
@@ -46,6 +46,7 @@ spec:
             - --node-rank=$(NODE_RANK)
             - --master-addr=trainer-0.trainer
             - --master-port=29500
+            - --shutdown-timeout=590
             - --module
             - forgeway.trainer
             - --stay
