@@ -124,8 +124,9 @@ def checkpointed_values(shape: Shape, layer: Layer) -> int:
 
 
 def tiled_values(shape: Shape, layer: Layer) -> int:
-    """What an eager layer saves for one token, apart from its MLP. The norms' FP32 copies count twice."""
-    return 8 * shape.hidden + 5 * layer.query_width + 2 * layer.kv_width
+    """What an eager layer saves for one token, apart from its MLP, if it has norms on its queries and keys too."""
+    # A norm saves its input in FP32, which counts twice.
+    return 7 * shape.hidden + 4 * layer.query_width + 2 * layer.kv_width
 
 
 def _mlp_values(shape: Shape, layer: Layer) -> int:

@@ -6,10 +6,13 @@ import shlex
 
 import pytest
 import torch
+import typer
 from transformers import AutoConfig, AutoModelForCausalLM
+from typer.testing import CliRunner
 
 from forgeway.engine import vllm_command
 from forgeway.errors import ForgewayError
+from forgeway.gateway.doctor import command
 from forgeway.gateway.doctor.plan import Cards, Cluster, memory, plan
 from forgeway.gateway.doctor.plan.cards import GIB
 from forgeway.gateway.doctor.plan.shape import CHECKED_FAMILIES, Shape
@@ -19,7 +22,6 @@ from forgeway.trainer.model.trained import TrainedModel
 from forgeway.trainer.ranks import Ranks
 from tests.support.compose import ROOT
 from tests.support.published_configs import PUBLISHED, save_config
-from tests.support.stack import run_command
 from tests.support.tiny_models import tiny_model
 
 QWEN_8B, QWEN_30B, MINIMAX = PUBLISHED
@@ -155,16 +157,31 @@ def test_cards_are_read_as_people_write_them(text):
     assert Cards.parse(text, "--trainer-gpus") == h100(8)
 
 
+def doctor(*arguments):
+    app = typer.Typer()
+    app.command()(command.doctor)
+    return CliRunner().invoke(app, arguments)
+
+
+def test_the_manuals_example_prints_what_the_manual_shows_and_fails(tmp_path):
+    page = (ROOT / "docs/guides/large-models.md").read_text()
+    flags, shown = re.search(r"```sh\nforgeway doctor (--model .*?)\n```\s+```\n(.*?)```", page, re.DOTALL).groups()
+    folder = save_config(QWEN_8B, tmp_path)
+    result = doctor(*shlex.split(flags.replace(QWEN_8B, folder)))
+    assert result.exit_code == 1
+    assert result.stdout.replace(folder, QWEN_8B).split() == shown.split()
+
+
 def worked_settings():
     page = (ROOT / "docs/guides/large-models.md").read_text()
-    return re.findall(r"```toml\n(model = .*?)```\s+```sh\nforgeway (doctor .*?)\n```", page, re.DOTALL)
+    return re.findall(r"```toml\n(model = .*?)```\s+```sh\nforgeway doctor (.*?)\n```", page, re.DOTALL)
 
 
 def test_the_manuals_worked_settings_fit_their_cards(tmp_path):
     assert len(worked_settings()) == len(PUBLISHED)
-    for (toml, command), model in zip(worked_settings(), PUBLISHED, strict=True):
+    for (toml, flags), model in zip(worked_settings(), PUBLISHED, strict=True):
         assert model in toml
         (tmp_path / "forgeway.toml").write_text(toml.replace(model, save_config(model, tmp_path / "model")))
-        result = run_command(*shlex.split(command), "--json", "--strict", cwd=tmp_path)
-        assert result.returncode == 0, result.stdout + result.stderr
+        result = doctor(*shlex.split(flags), "--json", "--strict", "--config", str(tmp_path / "forgeway.toml"))
+        assert result.exit_code == 0, result.output
         assert [line["check"] for line in json.loads(result.stdout)] == ["model", "engine", "trainer", "host", "disk"]
