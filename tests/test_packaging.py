@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from forgeway.up.ports import free_port
+from tests.support.published_configs import save_config
 
 ROOT = Path(__file__).parent.parent
 FOLDERS = ("forgeway", "gateway", "trainer", "engine", "adapters", "migrations")
@@ -108,6 +109,8 @@ def test_the_gateways_install_has_no_torch(wheel, tmp_path):
         0
     ] * 4
     assert run("forgeway", "migrate").returncode == 0
+    model = save_config("MiniMaxAI/MiniMax-M2", tmp_path / "model")
+    assert "228.7 billion" in run("forgeway", "doctor", "--model", model, "--engine-gpus", "4x140").stdout
 
 
 @pytest.mark.slow

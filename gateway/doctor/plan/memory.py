@@ -79,7 +79,7 @@ def engine_memory(models: Models, settings: Settings, cards: int, context: int) 
     adapters = 0.0
     if train.lora_rank:
         rank = min((size for size in ADAPTER_RANKS if size >= train.lora_rank), default=train.lora_rank)
-        slot = models.policy.adapter_parameters(rank, on_experts=train.lora_experts, tensor_parallel=cards)
+        slot = models.policy.served_adapter_parameters(rank, cards, on_experts=train.lora_experts)
         adapters = ADAPTER_SLOTS * 2 * slot
     return EngineMemory(
         # Trained full weights are written in bfloat16, however the base was published.
@@ -143,7 +143,9 @@ def _buffer_bytes(policy: Shape, settings: Settings, cards: int, size: int) -> f
     if cards > 1:
         # FSDP gathers the embeddings, the head and two layers. Of the experts, it gathers only the rank's own.
         elsewhere = 1 - 1 / train.expert_parallel
-        layer = max(policy.layer_parameters(each) - elsewhere * policy.expert_parameters(each) for each in policy.layers)
+        layer = max(
+            policy.layer_parameters(each) - elsewhere * policy.expert_parameters(each) for each in policy.layers
+        )
         total += 2 * (head + layer) * size
         if not train.lora_rank:
             total += (2 + 4) * layer  # one layer's whole gradient, which waits to be reduced

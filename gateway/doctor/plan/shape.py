@@ -89,14 +89,20 @@ class Shape:
     def expert_parameters(self, layer: Layer) -> int:
         return layer.experts * 3 * self.hidden * layer.expert_width
 
-    def adapter_parameters(self, rank: int, *, on_experts: bool, tensor_parallel: int = 1) -> float:
-        """On one card. Under tensor parallelism, each card has the whole of the factor on the hidden states' side."""
+    def adapter_parameters(self, rank: int, *, on_experts: bool) -> int:
+        """As the trainer holds them: an expert's gate and up projections share their first factor."""
+        width = sum(inputs + outputs for layer in self.layers for inputs, outputs in layer.linear)
+        if on_experts:
+            width += sum(layer.experts * (2 * self.hidden + 3 * layer.expert_width) for layer in self.layers)
+        return rank * width
+
+    def served_adapter_parameters(self, rank: int, cards: int, *, on_experts: bool) -> float:
+        """On each of an engine's cards, which has the whole of every factor on the hidden states' side."""
         width = 0.0
         for layer in self.layers:
-            for inputs, outputs in layer.linear:
-                width += self.hidden + (inputs + outputs - self.hidden) / tensor_parallel
+            width += sum(self.hidden + (inputs + outputs - self.hidden) / cards for inputs, outputs in layer.linear)
             if on_experts:
-                width += layer.experts * 3 * (self.hidden + layer.expert_width / tensor_parallel)
+                width += layer.experts * 3 * (self.hidden + layer.expert_width / cards)
         return rank * width
 
 

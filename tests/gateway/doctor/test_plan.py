@@ -59,11 +59,14 @@ def test_the_manuals_models_have_their_published_size(findings, model, billions)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "qwen3_moe", "minimax_m2"])
-def test_a_tokens_memory_and_the_adapters_size_are_close_to_what_the_trainer_measures(family):
+def test_a_tokens_memory_and_the_adapters_size_are_close_to_what_the_trainer_measures(family, tmp_path):
     decoder = tiny_model(family, hidden_size=256, head_dim=64).bfloat16()
     shape = Shape.of(decoder.config)
-    settings = load_settings(None, {"train.dtype": "bfloat16", "train.lora_rank": 4})
-    model = TrainedModel(settings.model, lambda *_: decoder, train=settings.train, ranks=Ranks(torch.device("cpu")))
+    decoder.save_pretrained(tmp_path)
+    settings = load_settings(None, {"model": str(tmp_path), "train.dtype": "bfloat16", "train.lora_rank": 4})
+    model = TrainedModel(
+        settings.model, lambda *_, **__: decoder, train=settings.train, ranks=Ranks(torch.device("cpu"))
+    )
 
     trained = sum(weight.numel() for weight in model.parameters.values())
     assert memory.trained_parameters(memory.Models(shape), settings) == trained
@@ -76,7 +79,9 @@ def test_the_plans_constants_are_the_trainers_and_the_engines():
     for name in ("GPU_HEADROOM", "HOST_HEADROOM", "GPU_CHUNK", "WORKING_LAYERS"):
         assert getattr(memory, name) == getattr(token_budget, name)
     assert (memory.MLP_TILE, memory.ADAPTER_RANKS) == (layers.MLP_TILE, vllm_command._LORA_RANKS)
-    assert f"--max-loras {memory.ADAPTER_SLOTS} " in str(vllm_command.vllm_command(load_settings(None), host="", port=1))
+    assert f"--max-loras {memory.ADAPTER_SLOTS} " in str(
+        vllm_command.vllm_command(load_settings(None), host="", port=1)
+    )
 
 
 def test_an_engines_memory_is_what_a_calculation_by_hand_gives(tmp_path):
