@@ -48,7 +48,7 @@ async def running_app(pool: Pool, codec: Codec, keys: Keys, grader: Grader) -> A
     await pool.rescoring.record_rules()
     if from_0_1 := await pool.experiment.is_from_0_1():
         codec = codec.with_formats_of_0_1()
-    replay = await RoutingReplay.open(pool.retrying(DATABASE_SECONDS), from_0_1=from_0_1)
+    replay = RoutingReplay(pool.retrying(DATABASE_SECONDS), from_0_1=from_0_1)
     fleet = Fleet(pool, codec, replay.need)
     server = CallServer(pool, codec, fleet, grader, replay, from_0_1=from_0_1)
     upstreams = UpstreamServer(pool, codec, fleet, server)

@@ -4,15 +4,15 @@ A call asks for the routes from the first token that its bases lack. That is usu
 forward had computed yet. After a call that brought none, the next one that does fills the gap.
 """
 
-import asyncio
 import base64
 import logging
 from functools import partial
 from typing import NamedTuple
 
-from forgeway.mixture.config import Mixture, load_mixture
+from forgeway.mixture.config import load_mixture
 from forgeway.mixture.npy import read_routes, write_routes
 from forgeway.pool import Pool
+from forgeway.settings import Settings
 from forgeway.types import Routes
 
 from . import offload
@@ -35,16 +35,11 @@ NO_PLAN = RoutePlan(0, None)
 
 
 class RoutingReplay:
-    def __init__(self, pool: Pool, need: RouteNeed, mixture: Mixture | None) -> None:
+    def __init__(self, pool: Pool, *, from_0_1: bool) -> None:
+        self.need = route_need(pool.settings, from_0_1=from_0_1)
         self._pool = pool
-        self._mixture = mixture
+        self._mixture = None if self.need == "none" else load_mixture(pool.settings.model)
         self._has_warned = False
-        self.need = need
-
-    @classmethod
-    async def open(cls, pool: Pool, *, from_0_1: bool) -> "RoutingReplay":
-        mixture = await asyncio.to_thread(load_mixture, pool.settings.model)
-        return cls(pool, route_need(pool.settings.train.routing_replay, mixture, from_0_1=from_0_1), mixture)
 
     async def plan(self, base_id: str | None, base_tokens: int, prompt_tokens: int, *, trained: bool) -> RoutePlan:
         covered = min(await self._pool.routes.covered_tokens(base_id), base_tokens) if base_id else 0
@@ -72,8 +67,9 @@ class RoutingReplay:
         return Routes(start, stop, write_routes(routes))
 
 
-def route_need(setting: str | bool, mixture: Mixture | None, *, from_0_1: bool) -> RouteNeed:
+def route_need(settings: Settings, *, from_0_1: bool) -> RouteNeed:
     """Release 0.1 had no replay, so its experiments get it only by asking."""
+    setting = settings.train.routing_replay
     if setting is True:
         return "required"
-    return "wanted" if setting == "auto" and mixture and not from_0_1 else "none"
+    return "wanted" if setting == "auto" and not from_0_1 and load_mixture(settings.model) else "none"

@@ -114,6 +114,8 @@ class Learner:
     def gradient(self, batch: TrainBatch) -> dict[str, float]:
         """Replace the gradient by this batch's, and return the step's metrics."""
         started = time.monotonic()
+        if self._settings.train.routing_replay is True and batch.sampled is not None and batch.forest.routes is None:
+            log.warning("a batch has no routes to replay; set train.routing_replay to true for the gateway too")
         metrics = self.microbatches.run(batch, self.draft)
         self._grad_norm = self.optimizer.grad_norm()
         if not math.isfinite(self._grad_norm + metrics["loss"]):

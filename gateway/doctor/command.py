@@ -13,7 +13,6 @@ import typer
 from forgeway.commands import options
 from forgeway.commands.terminal import printable
 from forgeway.errors import ForgewayError
-from forgeway.mixture.config import load_mixture
 from forgeway.pool import NoDatabase, NoExperiment, VersionState, open_pool
 from forgeway.settings import Settings
 from forgeway.types import Version
@@ -189,7 +188,7 @@ async def _check_engine(engine: EngineChecks, canary_folder: Path | None, live: 
         await report.run("adapter", url, engine.adapter(canary_folder))
     if not train.lora_rank:
         await report.run("swaps", url, engine.swap_routes())
-    need = route_need(train.routing_replay, load_mixture(engine.settings.model), from_0_1=report.from_0_1)
+    need = route_need(engine.settings, from_0_1=report.from_0_1)
     if need != "none":
         await report.run("routes", url, engine.routes(), severity="failed" if need == "required" else "warning")
     if live and live.probe:
