@@ -39,7 +39,7 @@ def run_router(router: nn.Module, mixture: Mixture, choose: Choose, /, *args: An
 
 class _Choosing(TorchFunctionMode):
     def __init__(self, mixture: Mixture, choose: Choose) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._mixture = mixture
         self._choose = choose
         self._before_masking: dict[Tensor, Tensor] = {}
