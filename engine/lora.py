@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import re
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -46,7 +47,8 @@ def make_adaptable(model: nn.Module) -> None:
         if isinstance(layer, nn.Linear | Conv1D):
             layer.register_forward_hook(partial(_add_update, name))
     for name, experts in find_experts(model).items():
-        experts.forward = partial(_run_experts, name, experts, experts.forward)
+        # A strong reference would be a cycle, which keeps the old weights on the device after a reload.
+        experts.forward = partial(_run_experts, name, weakref.proxy(experts), type(experts).forward)
 
 
 @contextmanager
@@ -124,9 +126,9 @@ def _add_update(name: str, _layer: nn.Module, inputs: tuple[Tensor, ...], output
 
 
 def _run_experts(
-    name: str, experts: nn.Module, plain: Callable[..., Tensor], hidden: Tensor, *routes: Tensor, **options: Any
+    name: str, experts: Any, plain: Callable[..., Tensor], hidden: Tensor, *routes: Tensor, **options: Any
 ) -> Tensor:
     adapter = _active_adapter.get()
     if adapter is None or name not in adapter.experts:
-        return plain(hidden, *routes, **options)
+        return plain(experts, hidden, *routes, **options)
     return adapted_forward(experts, adapter.experts[name], 1.0, hidden, *routes, **options)
