@@ -67,7 +67,7 @@ _FAMILIES = {
     Family(_QWEN_HYBRID + _SHARED_GATE, PerExpert(loads_in_peft=False)): "qwen3_5_moe_text",
     Family(_QWEN_HYBRID + _SHARED_GATE, Fused()): "qwen3_5_moe",
     Family(_LATENT_ATTENTION + _MLP, PerExpert()): (
-        "deepseek_v2 deepseek_v3 deepseek_v32 kimi_k2 glm4_moe_lite glm_moe_dsa"
+        "deepseek_v2 deepseek_v3 deepseek_v32 glm4_moe_lite glm_moe_dsa"
     ),
     Family(_ATTENTION, PerExpert(("w1", "w3", "w2"))): "mixtral minimax_m2",
     Family(_ATTENTION, PerExpert(loads_in_peft=False)): "granitemoe",
