@@ -23,13 +23,12 @@ from transformers.core_model_loading import (
     WeightRenaming,
     apply_converters,
     apply_renamings,
-    dot_natural_key,
-    rename_source_key,
     revert_weight_conversion,
 )
 
 from . import load_text_config, loading, weight_files
 from .quantized import open_weights, take_quantization
+from .reading import assign_keys
 from .wrappers import KEY_MAPPING, PEFT_PREFIX, without_wrapper
 
 Weights = Iterable[tuple[str, Tensor]]
@@ -110,19 +109,12 @@ class Checkpoint:
     def _follow_keys(self) -> None:
         """Take each key to its name, by the same rules as `from_pretrained`."""
         renamings, converters = _rules(self.skeleton)
-        by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-        names, base = self.skeleton.state_dict(), self.skeleton.base_model_prefix
-        for key in sorted(self.tensors, key=dot_natural_key):
-            name, pattern = rename_source_key(key, renamings, converters, base, names)
-            renamed = apply_renamings(key, renamings)
-            if name not in names and key in names:
-                name, pattern, renamed = key, None, key
-            if name not in names:
-                continue
-            if pattern is None:
-                self._keys[name] = key
+        for key, name, converter, pattern in assign_keys(self.skeleton, self.tensors, renamings, converters):
+            if converter and pattern:
+                self._conversions.setdefault(name, _Conversion(converter)).patterns[key] = pattern
             else:
-                self._conversions.setdefault(name, _Conversion(by_pattern[pattern])).patterns[key] = pattern
+                self._keys[name] = key
+            renamed = key if name == key and not converter else apply_renamings(key, renamings)
             for module, stored in _with_parents(renamed, key):
                 self._before_renaming.setdefault(module, stored)
         used = [conversion.converter for conversion in self._conversions.values()]

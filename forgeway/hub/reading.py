@@ -8,7 +8,7 @@ of its rows, read later, equals those rows of the parameter as transformers woul
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -65,6 +65,20 @@ def take_reader(parameter: Tensor) -> ReadRows | None:
     return reader
 
 
+def assign_keys(
+    model: PreTrainedModel, keys: Iterable[str], renamings: list[WeightRenaming], converters: list[WeightConverter]
+) -> Iterator[tuple[str, str, WeightConverter | None, str | None]]:
+    """Each key that `from_pretrained` would load, its name in the model, and any converter and pattern that it matches."""
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    names = model.state_dict()
+    for key in sorted(keys, key=dot_natural_key):
+        name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, names)
+        if name in names:
+            yield key, name, by_pattern[pattern] if pattern else None, pattern
+        elif key in names:
+            yield key, key, None, None
+
+
 @dataclass
 class _Sources:
     """The checkpoint's keys that make up one parameter."""
@@ -102,17 +116,11 @@ def _leave_unread(
 def _sources(
     model: PreTrainedModel, weights: Mapping[str, StoredWeight], mapping: Sequence[Any]
 ) -> dict[str, _Sources]:
-    """By parameter, as transformers assigns the keys."""
+    """By parameter."""
     renamings = [each for each in mapping if isinstance(each, WeightRenaming)]
     converters = [each for each in mapping if isinstance(each, WeightConverter)]
-    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-    state = model.state_dict()
     sources: dict[str, _Sources] = {}
-    for key in sorted(weights, key=dot_natural_key):
-        name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, state)
-        if name not in state and key in state:
-            name, pattern = key, None
-        converter = by_pattern[pattern] if pattern else None
+    for key, name, converter, pattern in assign_keys(model, weights, renamings, converters):
         sources.setdefault(name, _Sources(converter, defaultdict(list))).keys[pattern].append(key)
     return sources
 
