@@ -28,19 +28,21 @@ from forgeway.errors import ForgewayError
 
 from ..ranks import Ranks
 
+_GROUP = "group"
+
 
 class ExpertParallel:
     def __init__(self, decoder: PreTrainedModel, size: int, ranks: Ranks) -> None:
         self._unsplit = _experts_of(decoder)
         _check(self._unsplit, size, ranks, decoder.config.model_type)
         # transformers' exchange also asks for the ranks that have the same tokens, and here each rank has its own.
-        shape, names = (ranks.size // size, size, 1), ("copies", "group", "alone")
+        shape, names = (ranks.size // size, size, 1), ("copies", _GROUP, "alone")
         self._mesh = init_device_mesh(ranks.device.type, shape, mesh_dim_names=names)
         self._copies = fsdp.FSDPMeshInfo(self._mesh["copies"], shard_mesh_dim=0)
 
     def split(self, layer: nn.Module) -> None:
         """Keep this rank's part of the layer's experts, and of their adapter. Call it before FSDP takes the layer."""
-        group, alone = self._mesh["group"], self._mesh["alone"]
+        group, alone = self._mesh[_GROUP], self._mesh["alone"]
         for experts in [module for module in layer.modules() if module in self._unsplit]:
             self._unsplit.remove(experts)
             for owner, name, weight in _parameters(experts):
@@ -64,6 +66,13 @@ def without_exchange(layer: nn.Module) -> Iterator[None]:
     """
     with _plain_weights(layer, lambda weight: nn.Parameter(weight.to_local().detach(), weight.requires_grad)):
         yield
+
+
+def gathered_elements(weight: Tensor) -> int:
+    """How much of a sharded weight a rank holds while it computes with it."""
+    if isinstance(weight, DTensor) and _GROUP in (weight.device_mesh.mesh_dim_names or ()):
+        return weight.numel() // weight.device_mesh[_GROUP].size()
+    return weight.numel()
 
 
 class _Exchanges(NamedTuple):

@@ -18,6 +18,7 @@ import torch
 
 from forgeway.errors import ForgewayError
 
+from ..loading.expert_parallel import gathered_elements
 from ..ranks import Ranks
 from ..tree import Forest, Scorer
 from ..tree.linear_head import GPU_CHUNK
@@ -211,7 +212,7 @@ def _buffer_bytes(model: TrainedModel, ranks: Ranks) -> float:
         total += (4 + 4 + 2) * head  # its FP32 gradient, one chunk's share of that, and a rounded copy
     if ranks.size > 1:
         # FSDP gathers the embeddings, the head and two layers. One layer's whole gradient waits to be reduced.
-        layer = max((sum(weight.numel() for weight in each.parameters()) for each in model.layers.modules), default=0)
+        layer = max((sum(map(gathered_elements, each.parameters())) for each in model.layers.modules), default=0)
         total += 2 * (head + layer) * model.dtype.itemsize + (2 + 4) * layer * model.trains_head
     return total
 
