@@ -61,6 +61,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.tree --tau-bench "$(TAU_BENCH)"
 	$(BIN)/python -m benchmarks.checkpoints
 	$(BIN)/python -m benchmarks.long_episode
+	$(BIN)/python -m benchmarks.loading
 	$(BIN)/python -m benchmarks.offline "$(TAU_BENCH)"
 	$(BIN)/python -m benchmarks.big_pool
 	$(BIN)/python -m benchmarks.memory
