@@ -80,7 +80,8 @@ class _Exchanges(NamedTuple):
     alone: AllToAllEP
 
 
-@torch.compiler.disable  # the sizes of what is exchanged depend on the tokens
+# The sizes of what is exchanged depend on the tokens, so no graph could hold them.
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _run_experts(
     experts: nn.Module, exchanges: _Exchanges, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
@@ -89,7 +90,7 @@ def _run_experts(
         with _plain_weights(experts, _own_part):
             output = exchanges.in_group(hidden_states, top_k_index, top_k_weights)
     else:
-        output = exchanges.alone(hidden_states, top_k_index % exchanges.alone.num_local_experts, top_k_weights)
+        output = exchanges.alone(hidden_states, top_k_index % _count(experts), top_k_weights)
     return output.to(hidden_states.dtype)
 
 
