@@ -43,6 +43,8 @@ def vllm_command(settings: Settings, *, host: str, port: int, own_flags: Sequenc
     # The trainer scores the distribution that was sampled: no defaults from the checkpoint, and no raw logprobs.
     arguments += ["--generation-config", "vllm", "--logprobs-mode", "processed_logprobs"]
     arguments += ["--hf-overrides", json.dumps({"head_dtype": "float32"})]  # as in the trainer
+    # The trainer rebuilds the grammar of a JSON schema with llguidance, and applies it from a reply's first token.
+    arguments += ["--structured-outputs-config", json.dumps({"backend": "guidance", "enable_in_reasoning": True})]
     arguments += ["--enable-prompt-tokens-details", "--scheduling-policy", "priority"]
     arguments += ["--enable-scale-out"]  # the route /inference/v1/generate
     if _returns_routes(settings, own_flags):

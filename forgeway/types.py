@@ -50,6 +50,8 @@ class Call:
     completion_ids: Sequence[int]
     logprobs: Sequence[float]
     temperature: float = 1.0
+    json_schema: str | None = None
+    """The text of the schema whose grammar it was sampled under."""
     version: int = 0
     finish_reason: str = "stop"
     excluded: str | None = None

@@ -21,6 +21,7 @@ from .model.trained import TrainedModel
 from .optimizer import Optimizer
 from .ranks import Ranks
 from .tree import Forest, Scorer, Scores
+from .tree.head import Masks, masked
 
 log = logging.getLogger(__name__)
 
@@ -34,16 +35,16 @@ class Top(NamedTuple):
     logprobs: Tensor
 
 
-def score_with_top(scorer: Scorer, part: Forest) -> tuple[Scores, Top]:
-    """What `scorer.score` gives, and the draft's targets from the same forward."""
+def score_with_top(scorer: Scorer, part: Forest, masks: Masks | None = None) -> tuple[Scores, Top]:
+    """What `scorer.score` gives, and the draft's targets from the same forward. A draft never sees the masks."""
     targets = torch.from_numpy(part.targets())
 
     def read(logits: Tensor, rows: Tensor) -> Tensor:
-        logprobs = logits.log_softmax(-1)
+        logprobs = masked(logits, masks, rows).log_softmax(-1)
         sampled = logprobs.gather(-1, targets[rows, None].to(logits.device))
         with torch.no_grad():
             entropies = torch.special.entr(logprobs.exp()).sum(-1, keepdim=True)
-            values, ids = logprobs.topk(min(TOP_K, logits.shape[-1]))
+            values, ids = (logits.log_softmax(-1) if masks else logprobs).topk(min(TOP_K, logits.shape[-1]))
         return torch.cat([sampled, entropies, values, ids.to(values)], dim=-1)  # FP32 holds ids up to 2²⁴ exactly
 
     columns = scorer.map_logits(part, read)

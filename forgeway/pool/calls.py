@@ -110,6 +110,7 @@ class NewCall:
     seconds: float = 0.0
     queued_seconds: float = 0.0
     rewards: dict[str, float] = field(default_factory=dict)
+    json_schema: str | None = None
     routes: Routes | None = None
 
 
@@ -177,6 +178,9 @@ _STORE = """
 _ADD_REWARDS = """, rewards AS (
     INSERT INTO _rewards SELECT $1, name, reward FROM episode, unnest(${}::text[], ${}::float8[]) AS r(name, reward)
 )"""
+_ADD_SCHEMA = """, json_schema AS (
+    INSERT INTO _schemas SELECT $1, ${}::text FROM episode
+)"""
 # A late call must not add any: a step that is taken again after a crash has to find the same routes.
 _ADD_ROUTES = """, routes AS (
     INSERT INTO _routes SELECT $1, $2, ${}::int, ${}::int, ${}::bytea FROM episode WHERE state = 'open'
@@ -236,9 +240,11 @@ class Calls(Part):
         values = [*_values(call), self.is_policy(call.model), _spans_json(call), *(episode or ())]
         rewards = (list(call.rewards), list(call.rewards.values())) if call.rewards else None
         routes = call.routes and (call.routes.start, call.routes.stop, call.routes.npy)
+        schema = (call.json_schema,) if call.json_schema else None
+        clauses = {_ADD_REWARDS: rewards, _ADD_SCHEMA: schema, _ADD_ROUTES: routes, _ADD_OPEN_REPLY: open_reply}
         # Each optional clause numbers its parameters from the end of those before it.
         more = ""
-        for clause, parameters in ((_ADD_REWARDS, rewards), (_ADD_ROUTES, routes), (_ADD_OPEN_REPLY, open_reply)):
+        for clause, parameters in clauses.items():
             if parameters:
                 first = len(values) + 1
                 more += clause.format(*range(first, first + len(parameters)))

@@ -49,6 +49,8 @@ class Completion(Sampled, frozen=True, kw_only=True):
     """The values that were used and, under `asked`, those of the client's that were overridden."""
     excluded: str | None
     """Why it may not be trained on."""
+    json_schema: str | None
+    """The one that it was sampled under, if the trainer can rebuild its engine's grammar."""
     routes: Routes | None
     cached_tokens: int
     token_logprobs: list[TokenLogprob] | None
@@ -65,24 +67,38 @@ class _Streamed(NamedTuple):
     version_spans: list[VersionSpan]
     sent_at: float
     failure: Refusal | None
+    grammar_agrees: bool
 
 
 class Sampler:
-    def __init__(self, settings: Settings, codec: Codec, fleet: Fleet, grader: Grader, replay: RoutingReplay) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        codec: Codec,
+        fleet: Fleet,
+        grader: Grader,
+        replay: RoutingReplay,
+        *,
+        trains_schemas: bool,
+    ) -> None:
         self._settings = settings
         self._codec = codec
         self._fleet = fleet
         self._grader = grader
         self._replay = replay
+        self._trains_schemas = trains_schemas
         self._reported_fields: set[str] = set()
 
     async def sample(
         self, call_id: str, placement: Placement, prompt: Prompt, limit: int, writer: ResponseWriter
     ) -> Completion:
         request, episode = placement.history.request, placement.episode
-        version, excluded = sampling.plan(request, episode)
+        version, excluded = sampling.plan(request, episode, trains_schemas=self._trains_schemas)
+        schema = sampling.schema_text(request, trains_schemas=self._trains_schemas)
         room = limit - len(prompt.ids)
-        values, overridden = sampling.values(request, trained=excluded is None, room=room, settings=self._settings)
+        values, overridden = sampling.values(
+            request, schema, trained=excluded is None, room=room, settings=self._settings
+        )
         self._report_overridden(request)
         tools = [] if request.tool_choice == "none" else request.tools
         if request.sampling.json_schema is not None and request.tool_choice != "required":
@@ -105,9 +121,11 @@ class Sampler:
             top_logprobs=request.top_logprobs,
             routes_start=plan.start,
             one_version=episode is not None and episode.split == "eval",
+            # An evaluation's too, because a dry run says what training would leave out.
+            checks_grammar=self._trains_schemas and schema is not None and excluded in (None, "eval"),
         )
         generation.stream |= generation.has_unsent_stops
-        tokens, spans, sent_at, failure = await self._stream(generation, version, parser, writer)
+        tokens, spans, sent_at, failure, grammar_agrees = await self._stream(generation, version, parser, writer)
         writer.version = min((span.version for span in spans), default=writer.version)
 
         usable = sampling.usable(tokens.logprobs)
@@ -115,6 +133,8 @@ class Sampler:
             excluded = "engine_error"
         elif (tokens.ids or not writer.disconnected) and (tokens.suspect or not usable):
             excluded = excluded or "bad_logprobs"
+        elif tokens.ids and schema is not None and not grammar_agrees:
+            excluded = excluded or "grammar"
 
         finish = partial(_finish, parser, [] if generation.stream else tokens.ids)
         deltas, reply = await offload.run(finish, heavy=len(tokens.ids) > offload.TOKENS_TO_DECODE)
@@ -140,6 +160,7 @@ class Sampler:
             version_spans=spans,
             sampling={**values, "asked": overridden} if overridden else values,
             excluded=excluded,
+            json_schema=schema if grammar_agrees else None,
             routes=await self._replay.to_store(plan, tokens.routed_experts, len(prompt.ids) + len(tokens.ids)),
             cached_tokens=tokens.cached_tokens,
             token_logprobs=token_logprobs,
@@ -203,7 +224,9 @@ class Sampler:
         finally:
             writer.on_disconnect = None
         tokens = replace(last, ids=ids, logprobs=logprobs, top_logprobs=top_logprobs)
-        return _Streamed(tokens, dispatch.version_spans(len(ids)) if dispatch else [], sent_at, failure)
+        if dispatch is None:
+            return _Streamed(tokens, [], sent_at, failure, grammar_agrees=False)
+        return _Streamed(tokens, dispatch.version_spans(len(ids)), sent_at, failure, dispatch.grammar_agrees)
 
 
 def _feed_until_stop(parser: ReplyParser, chunk: Chunk) -> tuple[Chunk, list[Delta]]:

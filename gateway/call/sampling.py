@@ -1,7 +1,7 @@
 """Which version a call gets, whether it may be trained on, and so how it is sampled. Pure.
 
-The trainer must score the distribution that was sampled. It can follow a temperature, but not truncation, penalties,
-a grammar or greedy decoding; so a call that may be trained runs with those off.
+The trainer must score the distribution that was sampled. It can follow a temperature and a JSON schema, but not
+truncation, penalties or greedy decoding; so a call that may be trained runs with those off.
 """
 
 import math
@@ -10,6 +10,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from forgeway import jsontext
+from forgeway.hub.grammar import with_options
 from forgeway.pool import EpisodeState
 from forgeway.settings import Settings
 from forgeway.types import PINNED_PREFIX, POLICY
@@ -38,7 +39,7 @@ def check_model(name: str, settings: Settings) -> None:
     raise Refusal(404, "model_not_found", message, param="model")
 
 
-def plan(request: Request, episode: EpisodeState | None) -> tuple[int | None, str | None]:
+def plan(request: Request, episode: EpisodeState | None, *, trains_schemas: bool) -> tuple[int | None, str | None]:
     """Return the version, where None is the live one, and the reason not to train on the call, if there is one."""
     if request.model.startswith(PINNED_PREFIX):
         tag = request.model.removeprefix(PINNED_PREFIX)
@@ -47,10 +48,20 @@ def plan(request: Request, episode: EpisodeState | None) -> tuple[int | None, st
         return episode.pinned_version, "other_model"
     if episode is not None and episode.split == "eval":
         return episode.pinned_version, "eval"
-    return None, ("grammar" if request.sampling.json_schema is not None else None)
+    return None, ("grammar" if request.sampling.json_schema is not None and not trains_schemas else None)
 
 
-def values(request: Request, *, trained: bool, room: int, settings: Settings) -> tuple[dict[str, Any], dict[str, Any]]:
+def schema_text(request: Request, *, trains_schemas: bool) -> str | None:
+    """The JSON schema as the engine gets it, and the trainer after it."""
+    schema = request.sampling.json_schema
+    if schema is None:
+        return None
+    return jsontext.jsonb(with_options(schema) if trains_schemas else schema)
+
+
+def values(
+    request: Request, schema: str | None, *, trained: bool, room: int, settings: Settings
+) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return the sampling parameters for the engine, and those of the client's that were overridden.
 
     Every parameter is given, so that the defaults in a checkpoint's generation config never apply.
@@ -67,8 +78,8 @@ def values(request: Request, *, trained: bool, room: int, settings: Settings) ->
     # Drop stop strings with a lone surrogate. They can never match, and the engine's error would count as its failure.
     if stops := [stop for stop in sampling.stop if not any("\ud800" <= letter <= "\udfff" for letter in stop)]:
         used["stop"] = stops
-    if sampling.json_schema is not None:
-        used["structured_outputs"] = {"json": jsontext.loads(jsontext.jsonb(sampling.json_schema))}
+    if schema is not None:
+        used["structured_outputs"] = {"json": jsontext.loads(schema)}
     return used, request.overridden | {name: value for name, value in asked.items() if used.get(name) != value}
 
 

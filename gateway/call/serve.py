@@ -47,7 +47,7 @@ class CallServer:
         self._from_0_1 = from_0_1
         self._retrying_pool = pool.retrying(DATABASE_SECONDS)
         self._fleet = fleet
-        self._sampler = Sampler(pool.settings, codec, fleet, grader, replay)
+        self._sampler = Sampler(pool.settings, codec, fleet, grader, replay, trains_schemas=not from_0_1)
         self._histories = Histories()
         self.grader = grader
         self.bodies = BodyReader(pool.settings.gateway.images)
@@ -239,6 +239,7 @@ def _row(
         finish_reason=completion.finish_reason,
         excluded=completion.excluded,
         rewards=rewards,
+        json_schema=completion.json_schema,
         routes=completion.routes,
         delivered=completion.failure is None and not writer.disconnected,
         seconds=time.monotonic() - start,

@@ -49,6 +49,8 @@ class Generation(msgspec.Struct, kw_only=True):
     """How much of the prompt an earlier call of the episode already had."""
     top_logprobs: int = 0
     """How many of the likeliest tokens to report at each position."""
+    checks_grammar: bool = False
+    """Whether it is under a JSON schema, and it matters that the trainer can rebuild the engine's grammar."""
     routes_start: int | None = None
     """The first token whose routes are wanted, if any are."""
     one_version: bool = False

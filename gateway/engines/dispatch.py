@@ -19,6 +19,7 @@ from ..conversation import Refusal
 from .client import COMPLETIONS, GENERATE, READ_TIMEOUT_SECONDS, BadResponse, EngineError, decode
 from .completions import Chunk, ChunkReader, CompletionResponse, Generation, completions_body, generate_body
 from .joining import UNJOINED_TOKENS
+from .probes import PROMPT
 from .records import ServedVersion
 from .routing import Route
 from .state import Engine, FleetView
@@ -41,14 +42,17 @@ class _Interrupted(Exception):
 
 
 class Dispatch:
-    def __init__(self, view: FleetView, pinned: int | None, encode: Callable[[str], list[int]]) -> None:
+    def __init__(self, view: FleetView, pinned: int | None, encode: Callable[[str], list[int]], model: str) -> None:
         self._view = view
+        self._model = model
         self._pinned = pinned
         self._encode = encode
         self._seconds_left = view.settings.wait_seconds
         self.version = view.live if pinned is None else pinned
         """Until the first chunk has come, a call that is not pinned follows the live version."""
         self.queued_seconds = 0.0
+        self.grammar_agrees = False
+        """With `Generation.checks_grammar`: whether the engine that samples has the trainer's grammar."""
         self._may_span = pinned is None
         self._tracker: SpanTracker | None = None
         self._earlier_spans: list[VersionSpan] = []
@@ -93,6 +97,11 @@ class Dispatch:
             yielded: list[int] = []
             prefillers = _prefillers(engine, engines) if first_attempt and not _gets_routes(generation, engine) else []
             try:
+                if generation.checks_grammar and not engine.grammar.is_known:
+                    await self._probe_grammar(engine, route)
+                    self.queued_seconds += time.monotonic() - began
+                    continue  # The fleet may have changed meanwhile.
+                self.grammar_agrees = generation.checks_grammar and not engine.grammar.problem
                 async with aclosing(self._attempt(generation, engine, route, prefillers)) as chunks:
                     async for chunk in chunks:
                         yielded += chunk.ids
@@ -201,6 +210,11 @@ class Dispatch:
             if not (swap and swap.label in tracker.unverified and self._view.has_lease_since(since)):
                 raise BadResponse(_OTHER_WEIGHTS, 503)
             await self._view.next_update(1.0)
+
+    async def _probe_grammar(self, engine: Engine, route: Route) -> None:
+        served, prompt = engine.status.serves[self.version], self._encode(PROMPT)
+        with self._counted(route, engine, len(prompt)):
+            await _unless_down(engine, engine.grammar.probe(engine.client, served.model, self._model, prompt))
 
     async def _prefill(self, generation: Generation, prefillers: Sequence[Engine]) -> dict[str, Any]:
         """Run the prompt on a prefill engine, and return the request fields with which the decoder fetches its KV.

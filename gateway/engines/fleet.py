@@ -94,7 +94,7 @@ class Fleet:
                 await self._require_version(version)
             view.pinned_calls[version] += 1
         try:
-            dispatch = Dispatch(view, version, self._codec.encode_text)
+            dispatch = Dispatch(view, version, self._codec.encode_text, self._pool.settings.model)
             await dispatch.wait_for_engines()
             yield dispatch
         finally:

@@ -18,6 +18,7 @@ from forgeway.pool import LEASE_SECONDS
 from forgeway.settings import EngineSettings
 
 from .client import EngineClient
+from .grammar import GrammarVerdict
 from .probes import NO_ROUTES
 from .records import EngineStatus, Lease, Role, RouteNeed, SwapNotice
 from .routing import Load, Router
@@ -39,6 +40,7 @@ class Engine:
     """False once it has left the list of engines. It then gets no new calls, and is forgotten when its last one ends."""
     status: EngineStatus = field(default_factory=EngineStatus)
     load: Load = field(default_factory=Load)
+    grammar: GrammarVerdict = field(default_factory=GrammarVerdict)
     failures: int = 0
     """How many of this gateway's calls in a row it has failed."""
     last_failure: str = ""
@@ -131,6 +133,8 @@ class FleetView:
             if status != engine.status:
                 for tracker in engine.trackers:
                     tracker.observe(status)
+            if status.state in ("starting", "down") and engine.grammar.is_known:  # It may come back with other flags.
+                engine.grammar = GrammarVerdict()
             engine.status = status
             engine.load.other_gateways = sum(lease.calls.get(url, 0) for lease in others)
             if status.state != "down":
@@ -231,6 +235,8 @@ class FleetView:
         for engine in self._listed():
             refused = engine.status.refused.items()
             found += [f"version {version} is not served: {why}" for version, why in refused if version > self.live]
+            if other := engine.grammar.problem:
+                found.append(f"calls under a JSON schema are not trained on: engine {engine.url} {other}")
         return [text for text in dict.fromkeys(found) if text and text != problem]
 
     def describe_engines(self) -> list[dict[str, Any]]:

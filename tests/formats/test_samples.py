@@ -38,9 +38,14 @@ async def test_a_releases_database_and_checkpoint_open_and_the_run_goes_on(
         async with gateway_here(settings) as http:
             reply = (await chat(http, HISTORY, "/e/open/v1")).json()
             with_ban = await chat(http, HISTORY, "/e/other/v1", bad_words=["no"])
+            as_json = await chat(http, HISTORY, "/e/json/v1", response_format={"type": "json_object"}, temperature=0)
     if release == "0.1.0":  # it served that field, so its experiments still do
         [call] = rows(settings, "SELECT sampling FROM calls WHERE id = $1", with_ban.json()["id"])
         assert call["sampling"]["asked"] == {"bad_words": True}
+        # It never trained under a schema, and so served such calls as they were asked for.
+        [call] = rows(settings, "SELECT excluded, sampling FROM calls WHERE id = $1", as_json.json()["id"])
+        assert (call["excluded"], call["sampling"]["temperature"]) == ("grammar", 0)
+        assert call["sampling"]["structured_outputs"] == {"json": {"type": "object"}}
     assert rows(settings, "SELECT parent_id FROM calls WHERE id = $1", reply["id"])[0]["parent_id"] is not None
     await run_trainer(settings, max_steps=2)
     assert rows(settings, "SELECT step FROM groups ORDER BY position") == [{"step": 1}, {"step": 2}]

@@ -4,6 +4,7 @@ Invariant: scoring leaves the policy as it was, also when the reference is the p
 """
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -18,6 +19,7 @@ from ..ranks import Ranks
 from ..step.batch import Logprobs, StepFailed
 from ..tree import Forest
 from ..tree.context_parallel import ContextGroup
+from ..tree.head import Masks
 from .adapter import without_adapter
 from .trained import FrozenModel, TrainedModel
 
@@ -31,7 +33,7 @@ class Reference:
         self._model = model
         self._ranks = ranks
 
-    def logprobs(self, forest: Forest, max_tokens: int) -> Logprobs:
+    def logprobs(self, forest: Forest, max_tokens: int, masks_of: Callable[[Forest], Masks | None]) -> Logprobs:
         """Those of the whole forest, on every rank. A teacher makes its own split, as it may not run on trees."""
         scorer = self._model.scorer
         forest = replace(forest, routes=None)  # they are the policy's choice of experts, not the reference's
@@ -42,7 +44,7 @@ class Reference:
         own: dict[str, NDArray[np.float32]] = {}
         with torch.no_grad(), self._model.precision(), without_adapter(self._model.module):
             for part in parts:
-                flat = scorer.score(part).logprobs.cpu()
+                flat = scorer.score(part, masks_of(part)).logprobs.cpu()
                 if part.keys:
                     own |= {key: each.numpy() for key, each in zip(part.keys, flat.split(part.lengths), strict=True)}
         return {key: each for of_rank in self._ranks.compute.gather(own) for key, each in of_rank.items()}

@@ -70,7 +70,7 @@ class TrainBatch:
     @classmethod
     def supervised(cls, calls: Sequence[Call]) -> "TrainBatch":
         """The mean negative logprob of the replies' tokens."""
-        forest = _forest([replace(call, temperature=1.0) for call in calls])
+        forest = _forest([replace(call, temperature=1.0, json_schema=None) for call in calls])
         return cls(forest, dict.fromkeys(forest.keys, 1 / max(sum(forest.lengths), 1)))
 
 

@@ -5,9 +5,10 @@ The gradients of the micro-batches add up to the batch's, however it is split. E
 
 import gc
 import logging
-from collections import Counter
+from collections import defaultdict
 from contextlib import nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -25,7 +26,8 @@ from ..model.trained import TrainedModel
 from ..ranks import Ranks
 from ..tree.fast_paths import describe, warn_dropped
 from .batch import StepFailed, TrainBatch
-from .objective import Objective
+from .objective import Objective, batch_metrics
+from .schemas import schema_masks
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +37,7 @@ class Microbatches:
         self._policy = policy
         self._reference = reference
         self._objective = Objective(settings.train)
+        self._masks_of = partial(schema_masks, settings.model)
         self._ranks = ranks
         # Written by a rank that ran out of memory, for the restart. Deleting it makes the trainer measure again.
         self._budget_file = settings.weights_dir / f"token-budget-of-{ranks.size}-ranks"
@@ -64,15 +67,16 @@ class Microbatches:
             budget = self._lowered(budget, plan, batch)
         self.budget = budget  # only now: a call that fits no budget must not shrink it for all later batches
 
-        metrics: Counter[str] = Counter(tokens=plan.tokens)
+        metrics: dict[str, float] = defaultdict(int, tokens=plan.tokens)
         for shares, failure in self._ranks.compute.gather((own_shares, own_failure)):
             if failure:
                 raise own_failure or failure  # only this rank's own still has its traceback
             for share in shares:
-                metrics.update(share)
+                for name, value in share.items():
+                    metrics[name] += value
         if self._policy.replay:
-            return {**metrics, "replayed_fraction": batch.forest.routed_tokens / max(batch.forest.tokens, 1)}
-        return dict(metrics)
+            metrics["replayed_fraction"] = batch.forest.routed_tokens / max(batch.forest.tokens, 1)
+        return batch_metrics(batch, metrics)
 
     def _run_plan(
         self, batch: TrainBatch, plan: Plan, draft: Draft | None
@@ -86,7 +90,7 @@ class Microbatches:
             draft = None
         if self._reference and batch.sampled is not None:
             largest = max(policy.scorer.size(part.forest) for own in plan.parts for part in own)
-            batch = replace(batch, reference=self._reference.logprobs(batch.forest, largest))
+            batch = replace(batch, reference=self._reference.logprobs(batch.forest, largest, self._masks_of))
 
         shares: list[dict[str, Tensor]] = []
         of_own_rows: list[dict[str, Tensor]] = []
@@ -97,8 +101,12 @@ class Microbatches:
             for model in (policy, draft.model) if draft else (policy,):
                 model.layers.checkpointing, model.layers.most_tokens = checkpointing, most_tokens
             measuring = policy.replay.measuring(batch.forest, part, of_own_rows) if policy.replay else nullcontext()
+            masks, top = self._masks_of(part), None
             with policy.precision(), measuring:
-                scores, top = score_with_top(policy.scorer, part) if draft else (policy.scorer.score(part), None)
+                if draft:
+                    scores, top = score_with_top(policy.scorer, part, masks)
+                else:
+                    scores = policy.scorer.score(part, masks)
             try:
                 d_logprobs, share = self._objective.share(batch, part, scores)
             except FunctionFailed as error:

@@ -2,11 +2,15 @@
 
 Each token's share is fixed before the batch is split. So the parts of any split into micro-batches and ranks add up to
 the same loss, the same metrics and the same gradient.
+A call with a token that its JSON schema forbids is part of none of them: it was sampled from some other distribution.
 """
 
+import logging
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
+from itertools import compress
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -19,7 +23,13 @@ from forgeway.up.imports import FunctionFailed, describe_raised, load_function
 from ..loss import Tokens, cispo, outside_trust_region, ppo, reference_kl
 from ..model.token_budget import is_out_of_memory
 from ..tree import Forest, Scores
-from .batch import Logprobs, TrainBatch
+from .batch import Logprobs, StepFailed, TrainBatch
+from .schemas import keeps_to_schema
+
+log = logging.getLogger(__name__)
+
+_OFF_SCHEMA = "off_schema_tokens"
+_TOKEN_MEANS = {"entropy", "logprob_diff", "mismatch_kl", "clip_fraction", "trust_region_fraction", "reference_kl"}
 
 
 class Share(NamedTuple):
@@ -37,6 +47,16 @@ class Objective:
         self._loss = _configured_loss(train)
 
     def share(self, batch: TrainBatch, part: Forest, scores: Scores) -> Share:
+        is_kept = keeps_to_schema(part, scores.logprobs)
+        if all(is_kept):
+            return self._share(batch, part, scores)
+        rows = torch.from_numpy(np.repeat(is_kept, part.lengths)).to(scores.logprobs.device)
+        kept_part = replace(part, entries=tuple(compress(part.entries, is_kept)))
+        kept = self._share(batch, kept_part, Scores(scores.logprobs[rows], scores.entropies[rows]))
+        d_logprobs = torch.zeros_like(scores.logprobs).masked_scatter(rows, kept.d_logprobs)
+        return Share(d_logprobs, kept.metrics | {_OFF_SCHEMA: (~rows).sum()})
+
+    def _share(self, batch: TrainBatch, part: Forest, scores: Scores) -> Share:
         device = scores.logprobs.device
         if not len(scores.logprobs):  # a rank with too little work
             return Share(torch.zeros_like(scores.logprobs), {})
@@ -90,6 +110,20 @@ class Objective:
         too_high = (tokens.advantages > 0) & (tokens.log_ratios > math.log1p(train.ppo_clip_high))
         too_low = (tokens.advantages < 0) & (tokens.log_ratios < math.log1p(-train.ppo_clip_low))
         return too_high | too_low
+
+
+def batch_metrics(batch: TrainBatch, summed: Mapping[str, float]) -> dict[str, float]:
+    """From the sum of all shares. Raises `StepFailed` if no call was kept."""
+    if not (left_out := summed.get(_OFF_SCHEMA)):
+        return dict(summed)
+    cause = "tokens that their JSON schema forbids; give the engines and the trainer the same version of llguidance"
+    count = sum(batch.forest.lengths)
+    if left_out == count:
+        raise StepFailed(f"all of its calls have {cause}")
+    log.warning("left %d of %d sampled tokens out of the loss, as their calls have %s", left_out, count, cause)
+    return {
+        name: value * count / (count - left_out) if name in _TOKEN_MEANS else value for name, value in summed.items()
+    }
 
 
 def _configured_loss(train: TrainSettings) -> Callable[[Tokens], Tensor]:

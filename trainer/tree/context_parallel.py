@@ -111,7 +111,7 @@ class ContextGroup:
 @cache
 def _process_group(_world: object, size: int) -> Any:
     """One for all of a trainer's models, since each new group takes buffers on the GPU and is never freed."""
-    return dist.new_subgroups(size)[0]  # type: ignore[no-untyped-call]
+    return dist.new_subgroups(size)[0]
 
 
 def _with_zero_tokens(tensor: Tensor, count: int) -> Tensor:

@@ -27,6 +27,7 @@ class Entry(NamedTuple):
     temperature: float
     last: int
     """The token that predicts the last target. The last target itself predicts nothing, so it need not be computed."""
+    json_schema: str | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +59,8 @@ class Forest:
             seen[call.id] = base.first(call.base_tokens).extend(np.concatenate([new_ids, completion]))
             sequences.append((call, seen[call.id]))
             if call.excluded is None and len(completion):
-                trained.append((_entry(call.id, name, seen[call.id], completion, call.temperature), seen[call.id]))
+                entry = _entry(call.id, name, seen[call.id], completion, call.temperature)
+                trained.append((entry._replace(json_schema=call.json_schema), seen[call.id]))
         return cls._from_trie(trie, trained, sequences)
 
     @classmethod

@@ -11,10 +11,11 @@ from torch.utils.checkpoint import checkpoint
 
 from . import linear_head
 from .attention.kernels import at_least_fp32
-from .linear_head import LinearHead
+from .linear_head import FORBIDDEN_LOGIT, LinearHead
 from .patching import Unsupported
 
 _TINY, _HUGE = 2.0**-20, 2.0**40
+UNMASKED = -1
 
 
 class Scores(NamedTuple):
@@ -23,6 +24,33 @@ class Scores(NamedTuple):
     logprobs: Tensor
     entropies: Tensor
     """Detached."""
+
+
+@dataclass(frozen=True)
+class Masks:
+    """Which tokens could be sampled at each position. They stay on the host, and a chunk's are unpacked when needed."""
+
+    allowed: Tensor
+    """Each distinct mask, as bytes with a bit for each id, the lowest bit first. Ids past its end are forbidden."""
+    indices: Tensor
+    """For each position, its row of `allowed`, or `UNMASKED`."""
+
+    def forbidden(self, rows: slice | Tensor, logits: Tensor) -> Tensor | None:
+        """A mask for the `logits` of these positions. None if every token was allowed at all of them."""
+        indices = self.indices[rows]
+        is_masked = indices != UNMASKED
+        if not is_masked.any():
+            return None
+        bits = 1 << torch.arange(8, dtype=torch.uint8, device=logits.device)
+        forbidden = (self.allowed[indices].to(logits.device)[:, :, None] & bits).flatten(1) == 0
+        forbidden = nn.functional.pad(forbidden, (0, logits.shape[1] - forbidden.shape[1]), value=True)
+        return forbidden & is_masked.to(logits.device)[:, None]
+
+
+def masked(logits: Tensor, masks: Masks | None, rows: slice | Tensor) -> Tensor:
+    """The logits of these positions, as the engine sampled from them."""
+    forbidden = masks.forbidden(rows, logits) if masks else None
+    return logits if forbidden is None else logits.masked_fill(forbidden, FORBIDDEN_LOGIT)
 
 
 def probe_logits(width: int, device: torch.device) -> Tensor:
@@ -52,13 +80,13 @@ class Head:
                 return head
         raise Unsupported("it does more to its logits than scale and cap them")
 
-    def scores(self, hidden: Tensor, targets: Tensor, temperatures: Tensor) -> Scores:
+    def scores(self, hidden: Tensor, targets: Tensor, temperatures: Tensor, masks: Masks | None = None) -> Scores:
         if self._linear is not None and self.module.bias is None:
             head, weight = self._linear
-            return Scores(*head.scores(hidden, weight, targets, temperatures))
+            return Scores(*head.scores(hidden, weight, targets, temperatures, masks.forbidden if masks else None))
 
         def score(logits: Tensor, rows: slice) -> Tensor:
-            logprobs = logits.log_softmax(-1)
+            logprobs = masked(logits, masks, rows).log_softmax(-1)
             entropies = torch.special.entr(logprobs.detach().exp()).sum(-1, keepdim=True)
             return torch.cat([logprobs.gather(-1, targets[rows, None]), entropies], dim=-1)
 

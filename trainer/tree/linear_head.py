@@ -18,6 +18,11 @@ from .fast_paths import canonical, compiled, passes_check, random_tensors, toler
 CPU_CHUNK = 256
 GPU_CHUNK = 2048
 """Positions whose logits exist at once: the fewest that keep the matrix products efficient."""
+FORBIDDEN_LOGIT = -1e9
+"""Of a token that could not be sampled. It is finite, so that entropies and gradients are too."""
+
+Forbidden = Callable[[slice, Tensor], Tensor | None]
+"""From a chunk's rows and their logits to a mask of the tokens that could not be sampled, if there are any."""
 
 
 @dataclass(frozen=True)
@@ -30,9 +35,11 @@ class LinearHead:
     cap: float | None
     compile: bool
 
-    def scores(self, hidden: Tensor, weight: Tensor, targets: Tensor, temperatures: Tensor) -> tuple[Tensor, Tensor]:
+    def scores(
+        self, hidden: Tensor, weight: Tensor, targets: Tensor, temperatures: Tensor, forbidden: Forbidden | None = None
+    ) -> tuple[Tensor, Tensor]:
         """The targets' logprobs, and the detached entropies."""
-        inputs = (hidden.to(self.dtype), weight.to(self.dtype), targets, temperatures)
+        inputs = (hidden.to(self.dtype), weight.to(self.dtype), targets, temperatures, forbidden)
         with torch.autocast(hidden.device.type, enabled=False):
             return _Scores.apply(self, torch.is_grad_enabled(), *inputs)  # type: ignore[no-untyped-call, no-any-return]
 
@@ -42,11 +49,20 @@ class LinearHead:
             return _Logits.apply(hidden.to(self.dtype), weight)  # type: ignore[no-untyped-call, no-any-return]
 
     def _score_chunk(
-        self, hidden: Tensor, weight: Tensor, targets: Tensor, temperatures: Tensor
+        self,
+        rows: slice,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        temperatures: Tensor,
+        forbidden: Forbidden | None,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        softmax = compiled(_softmax_on_a_copy) if self.compile and len(hidden) > 1 else _softmax
-        products = _product(hidden.detach(), weight.detach().T)
-        return softmax(products, canonical(targets), canonical(temperatures), self.scale, self.cap, self.dtype)
+        products = _product(hidden[rows].detach(), weight.detach().T)
+        mask = forbidden(rows, products) if forbidden else None
+        # With a mask it would need another graph, which no check has seen.
+        softmax = compiled(_softmax_on_a_copy) if self.compile and len(products) > 1 and mask is None else _softmax
+        targets, temperatures = canonical(targets[rows]), canonical(temperatures[rows])
+        return softmax(products, targets, temperatures, mask, self.scale, self.cap, self.dtype)
 
 
 @cache
@@ -70,7 +86,13 @@ def chunks(hidden: Tensor) -> list[slice]:
 
 
 def _softmax(
-    products: Tensor, targets: Tensor, temperatures: Tensor, scale: float, cap: float | None, dtype: torch.dtype
+    products: Tensor,
+    targets: Tensor,
+    temperatures: Tensor,
+    forbidden: Tensor | None,
+    scale: float,
+    cap: float | None,
+    dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The targets' logprobs, the entropies, and each logprob's gradient for its row of `products`, as `dtype`.
 
@@ -83,6 +105,8 @@ def _softmax(
         capped = products.mul_(scale / cap).tanh_()
         slopes = slopes * (1 - capped * capped)
         logits = capped.mul_(cap / temperatures[:, None])
+    if forbidden is not None:
+        logits.masked_fill_(forbidden, FORBIDDEN_LOGIT)
     logits -= logits.amax(-1, keepdim=True)
     weights = logits.exp()
     totals = weights.sum(-1, keepdim=True)
@@ -116,17 +140,18 @@ class _Scores(torch.autograd.Function):
         weight: Tensor,
         targets: Tensor,
         temperatures: Tensor,
+        forbidden: Forbidden | None,
     ) -> tuple[Tensor, Tensor]:
         frozen = training and ctx.needs_input_grad[2] and not ctx.needs_input_grad[3]
         logprobs, entropies = (hidden.new_empty(len(hidden), dtype=at_least_fp32(hidden.dtype)) for _ in range(2))
         slopes = torch.empty_like(hidden, dtype=logprobs.dtype) if frozen else None
         for rows in chunks(hidden):
             logprobs[rows], entropies[rows], d_logits = head._score_chunk(
-                hidden[rows], weight, targets[rows], temperatures[rows]
+                rows, hidden, weight, targets, temperatures, forbidden
             )
             if slopes is not None:
                 slopes[rows] = _product(d_logits, weight)
-        ctx.head = head
+        ctx.head, ctx.forbidden = head, forbidden
         ctx.save_for_backward(*([slopes] if frozen else [hidden, weight, targets, temperatures]))
         ctx.mark_non_differentiable(entropies)
         return logprobs, entropies
@@ -135,14 +160,14 @@ class _Scores(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, d_logprobs: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         if not ctx.needs_input_grad[3]:
-            return None, None, ctx.saved_tensors[0] * d_logprobs[:, None], None, None, None
+            return None, None, ctx.saved_tensors[0] * d_logprobs[:, None], None, None, None, None
         hidden, weight, targets, temperatures = ctx.saved_tensors
         d_hidden, d_weight = torch.empty_like(hidden), torch.zeros_like(weight, dtype=d_logprobs.dtype)
         for rows in chunks(hidden):
-            _, _, d_logits = ctx.head._score_chunk(hidden[rows], weight, targets[rows], temperatures[rows])
+            _, _, d_logits = ctx.head._score_chunk(rows, hidden, weight, targets, temperatures, ctx.forbidden)
             d_hidden[rows] = _product(d_logits, weight) * d_logprobs[rows, None]
             d_weight += _product(d_logits.T, (hidden[rows] * d_logprobs[rows, None]).to(hidden.dtype))
-        return None, None, d_hidden, d_weight, None, None
+        return None, None, d_hidden, d_weight, None, None, None
 
 
 class _Logits(torch.autograd.Function):

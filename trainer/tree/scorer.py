@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -17,7 +18,7 @@ from .check import cannot_share, check_sharing, choose_method
 from .context_parallel import ContextGroup
 from .forest import Forest, Pair
 from .forward import Method, decoder_of, device_of, run
-from .head import Head, Scores
+from .head import Head, Masks, Scores
 from .limits import Limits
 from .shape import Ints
 
@@ -117,22 +118,26 @@ class Scorer:
             tokens += int(part.shape.shared.sum()) // 2  # a copied token holds up to half as much as a computed one
         return self.context.own_count(tokens)
 
-    def score(self, part: Forest) -> Scores:
-        """One forward. The scores are flat, in the order of `part.keys`; even empty ones can be backpropagated."""
+    def score(self, part: Forest, masks: Masks | None = None) -> Scores:
+        """One forward. The scores are flat, in the order of `part.keys`; even empty ones can be backpropagated.
+
+        With `masks`, which are in that order too, they are those of the distribution over the allowed tokens.
+        """
         self._limits.check(part)
         sources, targets, temperatures = part.sources(), part.targets(), _temperatures(part)
         # Episodes of a group often sample the same tokens, which need projecting only once.
-        order = np.lexsort((temperatures, targets, sources))
+        columns: list[NDArray[Any]] = [temperatures, targets, sources, *([masks.indices.numpy()] if masks else [])]
+        order = np.lexsort(columns)
         is_new = np.ones(len(order), bool)
-        is_new[1:] = np.any([np.diff(column[order]) != 0 for column in (sources, targets, temperatures)], axis=0)
+        is_new[1:] = np.any([np.diff(column[order]) != 0 for column in columns], axis=0)
         distinct, copies = order[is_new], np.empty_like(order)
         copies[order] = is_new.cumsum() - 1
 
         def finish(head: Head, hidden: Tensor, own: Ints) -> Tensor:
-            target, temperature = (
-                torch.from_numpy(array[distinct[own]]).to(hidden.device) for array in (targets, temperatures)
-            )
-            return torch.stack(head.scores(hidden, target, temperature), dim=-1)
+            rows = distinct[own]
+            target, temperature = (torch.from_numpy(array[rows]).to(hidden.device) for array in (targets, temperatures))
+            own_masks = replace(masks, indices=masks.indices[rows]) if masks else None
+            return torch.stack(head.scores(hidden, target, temperature, own_masks), dim=-1)
 
         both = run(self._model, self.method, part, sources[distinct], finish)
         copy = torch.from_numpy(copies).to(both.device)

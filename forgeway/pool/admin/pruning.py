@@ -17,7 +17,7 @@ from ..versions import CHECKPOINTED_STEP, Versions
 
 log = logging.getLogger(__name__)
 
-_TABLES = "_groups, _episodes, _calls, _advantages, _rewards, _routes"
+_TABLES = "_groups, _episodes, _calls, _advantages, _rewards, _routes, _schemas"
 _CHECKPOINT_SECONDS = 0.05
 _CHUNK_SIZE = 200
 _CALL_OVERHEAD_BYTES = 750

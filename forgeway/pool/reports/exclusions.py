@@ -29,8 +29,8 @@ _EXPECTED = {
 }
 """Reasons that a sound run has too, or that have a warning of their own."""
 _TO_MEND = {
-    "grammar": "they were sampled under a JSON schema, which the trainer cannot score; "
-    "have the agent call a tool, or ask for JSON in its prompt, in place of response_format",
+    "grammar": "they were sampled under a JSON schema (response_format) whose grammar the trainer cannot rebuild; "
+    "see the engine's warning in `forgeway status`, or start a new experiment if release 0.1 created this one",
     "undelivered": "their client left before the reply ended; raise its timeout",
     "late": "their episode had closed before the reply was stored; score an episode after its last reply",
     "engine_error": "the engine failed in the middle of the reply; see its log",
@@ -47,12 +47,15 @@ _COUNT = """
     SELECT CASE
                WHEN c.excluded <> 'eval' THEN c.excluded
                WHEN NOT c.delivered THEN 'undelivered'
-               WHEN e.split = 'eval' THEN CASE WHEN c.sampling ? 'structured_outputs' THEN 'grammar' END
+               WHEN e.split = 'eval' THEN CASE
+                   WHEN c.sampling ? 'structured_outputs' AND NOT EXISTS (SELECT FROM _schemas WHERE call_id = c.id)
+                   THEN 'grammar'
+               END
                WHEN e.state IN ('failed', 'expired') THEN 'episode_' || e.state
                ELSE g.drop_reason
            END AS reason, count(*) AS calls
     FROM ({episodes}) chosen JOIN _episodes e USING (id) LEFT JOIN _groups g ON g.id = e.group_id,
-         LATERAL (SELECT excluded, delivered, sampling FROM _calls WHERE episode_id = e.id LIMIT {calls}) c
+         LATERAL (SELECT id, excluded, delivered, sampling FROM _calls WHERE episode_id = e.id LIMIT {calls}) c
     GROUP BY 1 ORDER BY 2 DESC, 1
 """
 # In a busy run the episodes that started last are all still open, so those of the groups that closed last are added.

@@ -33,7 +33,7 @@ _EPISODES = """
     WHERE e.id = ANY(:episodes) AND e.state = 'scored' ORDER BY e.id
 """
 _ROUTES = "SELECT call_id, start, stop, npy FROM _routes WHERE episode_id = ANY(:episodes) AND npy IS NOT NULL"
-_TOKENS = "c.new_ids, c.completion_ids, c.logprobs"
+_TOKENS = "c.new_ids, c.completion_ids, c.logprobs, (SELECT json_schema FROM _schemas WHERE call_id = c.id)"
 _NO_TOKENS = "'{}'::int[] AS new_ids, '{}'::int[] AS completion_ids, '{}'::real[] AS logprobs"
 
 

@@ -147,9 +147,11 @@ def test_the_forced_start_of_a_required_tool_call_is_prompt_and_not_trained_on(g
     assert call["excluded"] is None
 
 
-def test_a_reply_under_a_grammar_is_served_but_not_trained(gateway, episode, ask):
-    ask(response_format={"type": "json_object"})
+def test_a_reply_from_an_engine_with_another_grammar_is_served_but_not_trained(gateway, episode, ask):
+    ask(response_format={"type": "json_object"})  # the scripted engine follows no grammar at all
     assert gateway.calls(episode)[0]["excluded"] == "grammar"
+    why = f"JSON schema are not trained on: engine {gateway.engine.url} allows other tokens"
+    eventually(lambda: why in str(gateway.admin.get("/api/status").json()["warnings"]))
 
 
 @pytest.mark.parametrize("logprob", [-9999.0, None])

@@ -177,7 +177,9 @@ def test_another_models_routes_fail_the_step(learner):
 
 def test_the_reference_model_routes_by_itself(learner):
     reference = Reference(learner.policy, learner._ranks)
-    found, expected = (reference.logprobs(forest, 1000) for forest in (FOREST, Forest.from_pairs(PAIRS)))
+    found, expected = (
+        reference.logprobs(forest, 1000, lambda _: None) for forest in (FOREST, Forest.from_pairs(PAIRS))
+    )
     np.testing.assert_equal(found, expected)
 
 
