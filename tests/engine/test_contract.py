@@ -82,9 +82,9 @@ class Served:
             assert time.monotonic() < deadline
             time.sleep(0.01)
 
-    def swap(self, folder):
+    def swap(self, folder, mode="wait"):
         reload = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
-        self.http.post("/pause?mode=wait").raise_for_status()
+        self.http.post(f"/pause?mode={mode}").raise_for_status()
         self.http.post("/collective_rpc", json=reload).raise_for_status()
         self.http.post("/update_weight_version", json={"new_version": folder.name}).raise_for_status()
         self.http.post("/resume").raise_for_status()
@@ -397,3 +397,22 @@ def test_a_full_weight_swap_drains_the_old_weights_and_then_serves_only_the_new(
         assert engine.http.get("/weight_info").json() == {"weight_version": "v2"}
     finally:
         engine.swap(engine.folder)
+
+
+def test_a_reply_that_is_kept_through_a_swap_goes_on_with_the_new_weights_and_says_from_where(engine):
+    folder = save_tiny_llama(engine.folder.parent / "v3", seed=3)
+    engine.references["v3"] = AutoModelForCausalLM.from_pretrained(folder)
+    try:
+        events = engine.generate(LONG_PROMPT, stream=True, max_tokens=200, ignore_eos=True, seed=None)
+        first = next(events)
+        engine.swap(folder, "keep")
+        parts = [event["choices"][0] for event in (first, *events)]
+    finally:
+        engine.swap(engine.folder)
+    ids = [token for part in parts for token in part["token_ids"]]
+    logprobs = [entry["logprob"] for part in parts for entry in part["logprobs"]["content"]]
+    old, new = parts[-1]["weight_versions"]
+    assert (old["start"], old["end"], new["end"], new["version"]) == (0, new["start"], 200, "v3")
+    for model, span in ((engine.base, slice(old["end"])), ("v3", slice(old["end"], None))):
+        sampled = {"token_ids": ids[span], "logprobs": {"token_logprobs": logprobs[span]}}
+        assert gap(sampled, engine.logits(LONG_PROMPT, ids, model)[span]) < 1e-3
