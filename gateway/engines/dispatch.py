@@ -163,6 +163,8 @@ class Dispatch:
         asked = replace(generation, stream=True) if is_labelled and tracker.awaits_kv else generation
         body = generate_body(asked, served) if path == GENERATE else completions_body(asked, served)
         reader = self._reader(generation, engine)
+        # A leader that has lost sight of this gateway may pause such an engine under any call, on either route.
+        may_be_paused = served.label is not None and engine.status.has_generate_route
 
         def must_hold() -> bool:
             in_doubt = bool(tracker.unverified) or not view.has_lease_since(opened)
@@ -176,7 +178,7 @@ class Dispatch:
                 async with _post(engine, path, body, joins=lambda: reader.tokens >= UNJOINED_TOKENS) as parts:
                     while part := await _unless_down(engine, anext(parts, None)):
                         engine.parts_received += 1
-                        chunk = reader.feed(part, hold=is_labelled and must_hold())
+                        chunk = reader.feed(part, hold=may_be_paused and must_hold())
                         tracker.awaits_kv &= not reader.tokens
                         if chunk:
                             tracker.released += len(chunk.ids)
@@ -189,7 +191,7 @@ class Dispatch:
             last = reader.end()
             if is_labelled:
                 await self._confirm_labels(engine, tracker, reader, since=opened)
-            elif not route.started:
+            elif not route.started or (may_be_paused and must_hold()):
                 await _confirm_weights(engine, served)
             engine.failures = 0
             seconds = time.monotonic() - began

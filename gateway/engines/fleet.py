@@ -42,6 +42,7 @@ class Fleet:
         self._view = FleetView(self._settings, self._http, route_need)
         self._view.set_engines(read_addresses(self._settings))
         self._urls_file_problem: str | None = None
+        self._always_drains = False
 
     @property
     def live_version(self) -> int:
@@ -113,6 +114,9 @@ class Fleet:
     async def running(self) -> AsyncIterator[None]:
         view = self._view
         view.live = (await self._pool.versions.live()).version
+        # A kept reply keeps its salt, so it would read the old version's KV from a shared cache, and write the new one's.
+        # And release 0.1 promised its experiments that one version samples each call.
+        self._always_drains = self._settings.shared_cache or await self._pool.experiment.is_from_0_1()
         tasks = [asyncio.create_task(self._run()), asyncio.create_task(self._watch_urls_file())]
         try:
             with suppress(TimeoutError):
@@ -164,7 +168,7 @@ class Fleet:
                     await session.renew_lease(lease.versions, msgspec.json.encode(lease).decode())
                     view.note_renewal(written_at)
                 if leader is None and await session.try_to_lead():
-                    leader = Leader(self._pool, self._codec, self._http, view.wake.set)
+                    leader = Leader(self._pool, self._codec, self._http, view.wake.set, drains=self._always_drains)
                 state = await session.read()
                 others = [msgspec.json.decode(text, type=Lease) for text in state.leases]
                 view.update(state.live, msgspec.json.decode(state.engines, type=dict[str, EngineStatus]), others)

@@ -33,7 +33,11 @@ STRAGGLER_SECONDS = 10.0
 
 
 class Leader:
-    def __init__(self, pool: Pool, codec: Codec, http: aiohttp.ClientSession, changed: Callable[[], None]) -> None:
+    def __init__(
+        self, pool: Pool, codec: Codec, http: aiohttp.ClientSession, changed: Callable[[], None], *, drains: bool
+    ) -> None:
+        """With `drains`, no reply ever goes on through a swap of full weights."""
+        self._drains = drains
         self._settings = pool.settings
         self._pool = pool
         self._codec = codec
@@ -117,7 +121,8 @@ class Leader:
                 self._tasks.pop(url).cancel()
         for url in sorted(roles.keys() - self._reconcilers.keys()):
             client = EngineClient(url, self._http, self._settings.engine)
-            self._reconcilers[url] = reconciler = EngineReconciler(client, self._settings, self._codec, self._changed)
+            reconciler = EngineReconciler(client, self._settings, self._codec, self._changed, drains=self._drains)
+            self._reconcilers[url] = reconciler
             last = msgspec.json.decode(state.engines, type=dict[str, EngineStatus]).get(url)
             reconciler.inherited = last if last and last.state == "up" else None
             self._tasks[url] = asyncio.create_task(reconciler.run())

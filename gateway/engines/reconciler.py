@@ -44,7 +44,10 @@ class _Restarted(Exception):
 
 
 class EngineReconciler:
-    def __init__(self, client: EngineClient, settings: Settings, codec: Codec, changed: Callable[[], None]) -> None:
+    def __init__(
+        self, client: EngineClient, settings: Settings, codec: Codec, changed: Callable[[], None], *, drains: bool
+    ) -> None:
+        self._drains = drains
         self._client = client
         self._settings = settings
         self._codec = codec
@@ -94,8 +97,10 @@ class EngineReconciler:
     def swap_to(self, version: Version, *, keep_replies: bool) -> None:
         """With `keep_replies`, running replies go on with the new weights, if the engine can say from which token."""
         labels_tokens = self._probe_results is not None and self._probe_results.has_generate_route
-        # A reply keeps its salt, so it would read the old version's KV from a shared cache, and write the new one's.
-        keeps = keep_replies and labels_tokens and self.weights is not None and not self._settings.engine.shared_cache
+        # A swap that fails makes unstreamed replies start again, so one that outlasts the pause between tries would
+        # never end.
+        is_retry = version.version in self._refused
+        keeps = keep_replies and labels_tokens and self.weights is not None and not (self._drains or is_retry)
         self._notice = SwapNotice(weight_swap.new_trial_label(), "closing" if keeps else "draining")
         self.swapping_to, self.inherited = version, None
         self._wake.set()
@@ -125,7 +130,7 @@ class EngineReconciler:
             return EngineStatus()
         found = self._probe_results or probes.ProbeResults()
         warnings = [*found.faults, *found.warnings, self._draft_problem]
-        if self._full_weights and self._probe_results and not found.has_generate_route:
+        if self._full_weights and self._probe_results and not (found.has_generate_route or self._drains):
             warnings.append(weight_swap.NO_GENERATE_ROUTE)
         # Adapters need the base model's weights under them.
         foreign = self.weights != 0 and not self._full_weights

@@ -6,7 +6,10 @@ from contextlib import AsyncExitStack
 
 import pytest
 
+from forgeway.gateway.conversation import Refusal
+from forgeway.gateway.engines import reconciler
 from forgeway.gateway.engines.state import FleetView
+from forgeway.pool import open_pool
 from tests.support.fleet import PROMPT, call, commit_version, holding, reaches, release, running_fleet, until
 from tests.support.in_process import chat, gateway_here
 from tests.support.scripted_engine import Scripted, save_scripted_version, scripted_logprobs_of
@@ -132,14 +135,34 @@ async def test_a_call_that_must_keep_its_version_holds_up_the_swap_but_no_other_
     await until(lambda: fleet.live_version == 1)
 
 
-@pytest.mark.parametrize("setting", [{"gateway.promote": "manual"}, {"engine.shared_cache": True}])
-async def test_an_engine_is_drained_for_an_unapproved_version_and_under_a_shared_cache(start, engine, setting):
-    fleet, pool = await start(engine, **FULL, **setting)
+@pytest.mark.parametrize(
+    ("setting", "from_0_1"),
+    [({"gateway.promote": "manual"}, False), ({"engine.shared_cache": True}, False), ({}, True)],
+)
+async def test_an_engine_is_drained_for_an_unapproved_version_a_shared_cache_and_an_experiment_from_0_1(
+    start, engine, new_settings, setting, from_0_1
+):
+    async with open_pool(new_settings({"engine.urls": [engine.url], **FULL, **setting})) as created:
+        await created._database.fetch("UPDATE _experiment SET from_0_1 = $1", from_0_1)
+    fleet, pool = await start(like=created)
     long = Long(engine)
     await long.start(fleet, engine)
     await commit_version(pool, lora_rank=0)
     await until(lambda: is_draining(fleet) and holding(fleet) == [[]])
     assert await long.go_on() == [whole(0)]
+
+
+async def test_an_unstreamed_reply_outlasts_the_tries_of_a_version_that_keeps_failing(start, engine, monkeypatch):
+    monkeypatch.setitem(reconciler.RETRY_SECONDS, "full", 0.5)
+    fleet, pool = await start(engine, **FULL)
+    long = Long(engine)
+    await long.start(fleet, engine, stream=False)
+    probe = save_scripted_version(pool.settings.home / "meant")
+    await commit_version(pool, lora_rank=0, folder=pool.settings.home / "missing", probe=probe)
+    await until(lambda: len(engine.requests) > 1)
+    await until(lambda: "its calls get" in str(fleet.report()["waiting_for"]) or len(engine.requests) > 2)
+    assert await long.go_on() == [whole(0)]
+    assert len(engine.requests) == 2
 
 
 async def test_a_split_call_holds_up_the_swap_until_its_kv_has_been_fetched(start, new_engine):
@@ -161,6 +184,19 @@ async def test_a_gateway_whose_lease_lapsed_holds_its_streams_until_their_weight
     monkeypatch.setattr(FleetView, "has_lease_since", lambda *_: False)
     assert await long.go_on() == [whole(0)]
     assert len(chunks[-1].ids) == HALF
+
+
+async def test_a_stream_without_labels_fails_if_its_weights_change_while_the_lease_is_lapsed(
+    start, engine, monkeypatch
+):
+    fleet, _ = await start(engine, **FULL)
+    long = Long(engine)
+    chunks = await long.start(fleet, engine, top_logprobs=20)
+    monkeypatch.setattr(FleetView, "has_lease_since", lambda *_: False)
+    await fleet._view.engines[engine.url].client.post("/update_weight_version", {"new_version": "forgeway:unproven"})
+    with pytest.raises(Refusal, match="no longer holds"):
+        await long.go_on()
+    assert received(chunks) == HALF
 
 
 async def test_the_spans_are_stored_and_overlap_if_the_reply_is_cut_short(new_settings, engine):
