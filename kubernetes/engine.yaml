@@ -33,6 +33,12 @@ spec:
       automountServiceAccountToken: false
       securityContext:
         {runAsNonRoot: true, runAsUser: 2000, runAsGroup: 0, fsGroup: 0, fsGroupChangePolicy: OnRootMismatch}
+      # The scheduler would spread the engines, and a node that has one has too few cards left for the trainer.
+      affinity:
+        podAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              podAffinityTerm: {labelSelector: {matchLabels: {app: engine}}, topologyKey: kubernetes.io/hostname}
       initContainers:
         # Writes the vLLM command line that the settings need, and copies Forgeway's extension of vLLM.
         - name: setup

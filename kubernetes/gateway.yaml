@@ -38,9 +38,12 @@ spec:
           securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
           volumeMounts:
             - {name: settings, mountPath: /etc/forgeway}
+            - {name: home, mountPath: /data}
             - {name: weights, mountPath: /data/weights}
             - {name: models, mountPath: /models}
       volumes:
         - {name: settings, configMap: {name: settings}}
+        # It outlives a container that is killed, so the next one can fail the episodes whose calls were lost.
+        - {name: home, emptyDir: {}}
         - {name: weights, persistentVolumeClaim: {claimName: weights}}
         - {name: models, persistentVolumeClaim: {claimName: models}}

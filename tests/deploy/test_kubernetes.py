@@ -82,6 +82,11 @@ def test_no_pod_runs_as_root_and_all_see_the_weights_where_the_images_keep_them(
         assert (mount["mountPath"], mount.get("readOnly", False)) == ("/data/weights", name == "engine")
 
 
+def test_a_gateways_home_outlives_its_container():
+    (mount,) = (mount for mount in containers("gateway")[0]["volumeMounts"] if mount["mountPath"] == "/data")
+    assert {"name": mount["name"], "emptyDir": {}} in PODS["gateway"]["volumes"]
+
+
 def test_the_settings_name_each_engine_and_the_database():
     settings = load_settings(FOLDER / "forgeway.toml")
     replicas = range(WORKLOADS["engine"]["replicas"])
