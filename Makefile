@@ -57,6 +57,8 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.text
 	$(BIN)/python -m benchmarks.routing "$(TAU_BENCH)"
 	$(BIN)/python -m benchmarks.builtin_engine
+	scripts/install-vllm.sh
+	$(BIN)/python -m benchmarks.swaps
 	$(BIN)/python -m benchmarks.step --tau-bench "$(TAU_BENCH)" turns single tau-bench
 	$(BIN)/python -m benchmarks.tree --tau-bench "$(TAU_BENCH)"
 	$(BIN)/python -m benchmarks.checkpoints

@@ -23,7 +23,7 @@ from tests.support.vllm import running_builtin, running_vllm, save_tiny_llama
 
 FULL = {"train": {"lora_rank": 0}}
 CONTEXT = 2048
-REPLIES, REPLY_TOKENS, SWAPS = 4, 1500, 3
+REPLIES, REPLY_TOKENS, SWAPS = 4, 1000, 3
 
 
 async def measure(settings: Settings, folders: list[Path]) -> str:
@@ -35,18 +35,22 @@ async def measure(settings: Settings, folders: list[Path]) -> str:
             probe = probe_of(load(folder), base)
             streams: list[list[Any]] = [[] for _ in range(REPLIES)]
             long = {"stream": True, "max_tokens": REPLY_TOKENS, "ignore_eos": True}
-            replies = asyncio.gather(
-                *(call(fleet, prompt_of(300, at), chunks=chunks, **long) for at, chunks in enumerate(streams))
-            )
+            replies = [
+                asyncio.create_task(call(fleet, prompt_of(300, at), chunks=chunks, **long))
+                for at, chunks in enumerate(streams)
+            ]
             await until(lambda streams=streams: all(streams))
             committed = time.monotonic()
             version = await commit_version(pool, lora_rank=0, folder=folder, probe=probe)
             await until(lambda: holding(fleet) == [[]])
             asked = time.monotonic()
-            assert (await call(fleet, max_tokens=1)).version == version
+            new = await call(fleet, max_tokens=1)
             waits.append(time.monotonic() - asked)
             releases.append(time.monotonic() - committed)
-            await replies
+            assert new.version == version
+            for reply in replies:
+                reply.cancel()
+            await asyncio.wait(replies)
     return f"{statistics.median(waits):.2f} s | {statistics.median(releases):.2f} s"
 
 
