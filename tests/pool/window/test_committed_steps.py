@@ -6,6 +6,7 @@ import pytest
 from forgeway.advantages import batch_advantages
 from forgeway.pool import open_pool
 from forgeway.pool.window.rescoring import Correction
+from forgeway.types import Routes
 from tests.support.pool import add_call, open_group, publish, score, some_weights
 
 
@@ -20,7 +21,7 @@ async def take_steps(pool, count):
     """Every third is a checkpoint. Returns the last batch."""
     async with pool.trainer_lock() as lock:
         for _ in range(count):
-            await score(pool, await open_group(pool))
+            await score(pool, await open_group(pool), routes=Routes(0, 4, b"routes"))
             batch = await asyncio.wait_for(lock.window.take(1), 60)
             await lock.steps.commit(
                 batch,
@@ -62,6 +63,18 @@ async def test_the_episodes_that_a_replay_needs_are_pruned_only_once_a_checkpoin
     await pool.versions.note_checkpoint((await pool.versions.newest()).path)
     await pool.pruning.prune(seconds=0, max_bytes=0, dry_run=False)
     assert await column(pool, steps_with_episodes) == []
+
+
+async def test_routes_outlive_their_step_until_a_checkpoint_covers_it(pool):
+    async def steps_with_routes():
+        await pool.routes.drop_spent()
+        steps = {number: await pool.committed_steps.load(number) for number in range(1, 6)}
+        return [number for number, step in steps.items() if step.groups[0].episodes[0].calls[0].routes]
+
+    await take_steps(pool, 5)
+    assert await steps_with_routes() == [4, 5]
+    await pool.versions.note_checkpoint((await pool.versions.newest()).path)
+    assert await steps_with_routes() == []
 
 
 async def test_a_checkpoint_is_kept_for_as_long_as_a_kept_version_needs_it(pool):
