@@ -7,6 +7,7 @@ stops when an agent has its first token from the new version.
 import argparse
 import asyncio
 import statistics
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -48,13 +49,15 @@ def main():
 async def compare(settings, url, options):
     print("| `checkpoint_every` | MB a step, mean | Seconds to the first token, mean | At a checkpoint | Otherwise |")
     print("|---|---|---|---|---|")
-    headers = {"authorization": f"Bearer {ADMIN_KEY}"}
-    async with open_pool(settings) as pool, httpx.AsyncClient(base_url=url, headers=headers, timeout=120) as agent:
+    client = httpx.AsyncClient(
+        base_url=url, headers={"authorization": f"Bearer {ADMIN_KEY}"}, timeout=120, trust_env=False
+    )
+    async with open_pool(settings) as pool, client as agent:
         for index, every in enumerate(options.every):
             numbers = range(index * options.steps + 1, (index + 1) * options.steps + 1)
-            trainer = asyncio.create_task(run_trainer(settings, checkpoint_every=every, max_steps=numbers[-1]))
-            steps = [await measure_step(pool, agent, number) for number in numbers]
-            await trainer
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(run_trainer(settings, checkpoint_every=every, max_steps=numbers[-1]))
+                steps = [await measure_step(pool, agent, number) for number in numbers]
             sizes, seconds, _ = zip(*steps, strict=True)
             by_kind = [[took for _, took, checkpoint in steps if checkpoint == kind] for kind in (True, False)]
             cells = [f"{statistics.fmean(sizes) / 1e6:,.1f}", f"{statistics.fmean(seconds):.2f}"]
@@ -80,6 +83,7 @@ async def measure_step(pool, agent, number):
         reply = (await agent.post(f"/e/step-{number}/v1/chat/completions", json=ONE_TOKEN)).raise_for_status()
         seconds = time.monotonic() - ended[0]
         [(served,)] = await rows(pool, f"SELECT version FROM calls WHERE id = '{reply.json()['id']}'")
+    print(f"step {number}: served after {seconds:.2f} s", file=sys.stderr)
     return folder_bytes(Path(live.path)), seconds, live.checkpoint
 
 
