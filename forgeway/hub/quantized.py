@@ -9,7 +9,6 @@ Invariants:
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 from types import EllipsisType
 from typing import Any
@@ -22,6 +21,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from transformers.modeling_utils import load_state_dict, str_to_torch_dtype
 
 from . import UnknownQuantization
+from .quantization_config import Quantization, read_quantization
 
 PIECE_ELEMENTS = 2**22
 """How many are dequantized at a time. Each takes several times its own size meanwhile."""
@@ -33,13 +33,6 @@ _SCALE_SUFFIXES = ("_scale_inv", "_scale")
 _ACTIVATION_SCALES = (".input_scale", ".input_scale_ub", ".activation_scale", ".k_scale", ".v_scale", ".kv_scale")
 
 
-@dataclass(frozen=True)
-class Quantization:
-    method: str
-    block: tuple[int, ...] = ()
-    """The rows and columns that share one scale. Empty if each tensor or each row has one."""
-
-
 def take_quantization(config: PreTrainedConfig) -> Quantization | None:
     """Remove the quantization from the config, which then describes the dequantized model, and return it."""
     found = [vars(each).pop("quantization_config", None) for each in (config, config.get_text_config())]
@@ -47,24 +40,7 @@ def take_quantization(config: PreTrainedConfig) -> Quantization | None:
     if not described:
         return None
     config.dtype = config.dtype or torch.bfloat16  # or transformers would take the type of the first stored tensor
-    method = described.get("quant_method")
-    if method in ("fp8", "fbgemm_fp8", "mxfp4"):
-        return Quantization(method, tuple(described.get("weight_block_size") or ()))
-    if method == "compressed-tensors":
-        return _compressed_tensors(described)
-    raise UnknownQuantization(f"it is quantized with {method or 'a method that its config does not name'}")
-
-
-def _compressed_tensors(described: dict[str, Any]) -> Quantization:
-    if described.get("format") != "float-quantized":
-        raise UnknownQuantization(f"it is quantized with compressed-tensors, as {described.get('format')}")
-    if described.get("transform_config"):
-        raise UnknownQuantization("its weights were rotated before they were quantized")
-    groups = described.get("config_groups", {}).values()
-    blocks = {tuple((group.get("weights") or {}).get("block_structure") or ()) for group in groups} - {()}
-    if len(blocks) > 1:
-        raise UnknownQuantization("its FP8 blocks are of several sizes")
-    return Quantization("fp8", *blocks)
+    return read_quantization(described)
 
 
 class StoredWeight:

@@ -29,7 +29,8 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from .quantized import Quantization, StoredWeight, open_weights
+from .quantization_config import Quantization
+from .quantized import StoredWeight, open_weights
 
 ReadRows = Callable[[int, int, torch.device], Tensor]
 """Reads the rows from the first number up to the second, of which there is at least one, onto the device."""
