@@ -68,7 +68,9 @@ async def doctor(
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
     engine_gpus: Annotated[str | None, _planning("One engine's cards, as in 4x80.", metavar="COUNTxGIB")] = None,
     trainer_gpus: Annotated[str | None, _planning("All the trainer's cards.", metavar="COUNTxGIB")] = None,
-    context: Annotated[int | None, _planning("The longest call, in tokens, if not the model's limit.", min=1)] = None,
+    context: Annotated[
+        int | None, _planning("The longest call, in tokens, if not the model's limit.", min=1, max=10**9)
+    ] = None,
     engine_memory_fraction: Annotated[
         float, _planning("vLLM's --gpu-memory-utilization.", min=0.01, max=1)
     ] = VLLM_MEMORY_SHARE,

@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from forgeway.errors import ForgewayError
-from forgeway.hub import load_text_config
+from forgeway.hub import UnknownQuantization, load_text_config
+from forgeway.lora.families import load_family
 from forgeway.settings import Settings
 
 from .cards import GIB, Cards, Cluster
-from .memory import CUDA_CONTEXT, Models, TrainerMemory, engine_memory, trained_parameters, trainer_memory
+from .memory import CUDA_CONTEXT, Models, TrainerMemory, engine_memory, served_bytes, trained_parameters, trainer_memory
 from .shape import CHECKED_FAMILIES, Shape
 
 _DOUBLINGS = [2**power for power in range(1, 11)]
-_READABLE_QUANTIZATIONS = (None, "fp8", "mxfp4")
 
 
 class Finding(NamedTuple):
@@ -23,29 +23,52 @@ class Finding(NamedTuple):
 
 
 def plan(settings: Settings, cluster: Cluster) -> Iterator[Finding]:
-    train = settings.train
-    models = Models(
-        _read_shape(settings.model, "`model` (or --model)"),
-        _read_shape(train.reference_model, "train.reference_model") if train.reference_model else None,
-        _read_shape(train.draft_model, "train.draft_model") if train.draft_model else None,
-    )
+    try:
+        models = _read_models(settings)
+    except ForgewayError as error:
+        yield Finding("model", "failed", str(error))
+        return
     context = cluster.context or models.policy.positions
     if context is None:
         raise ForgewayError(f"the config of {settings.model!r} gives no context length; name one with --context")
     yield from _model_findings(models, settings, context)
+    if cluster.engine or not settings.engine.built_in:
+        yield from _swap_findings(models, settings)
     if cluster.engine:
         yield _engine_finding(models, settings, cluster.engine, cluster.engine_share, context)
     if cluster.trainer:
         yield from _Trainer(models, settings, cluster.trainer, context, cluster.host_memory).findings()
 
 
+def _read_models(settings: Settings) -> Models:
+    train = settings.train
+    teacher = train.reference_model
+    if teacher == settings.model and train.lora_rank:
+        teacher = None  # it is the policy with its adapter switched off
+    return Models(
+        _read_shape(settings.model, "`model` (or --model)"),
+        load_family(settings.model),
+        _read_shape(teacher, "train.reference_model") if teacher else None,
+        _read_shape(train.draft_model, "train.draft_model") if train.draft_model else None,
+    )
+
+
 def _read_shape(source: str, setting: str) -> Shape:
+    config = load_text_config(source, setting=setting)
     try:
-        return Shape.of(load_text_config(source, setting=setting))
-    except AttributeError as error:
+        shape = Shape.of(config)
+        if not (shape.layers and shape.parameters > 0):
+            raise ValueError("it has no layers")
+        return shape
+    except UnknownQuantization as error:
         raise ForgewayError(
-            f"cannot plan for {source!r}, whose config is not that of a transformer decoder ({error}); start the "
-            "trainer instead, which measures its memory"
+            f"the trainer cannot load {source!r}, because {error}; use a bfloat16, FP8 or MXFP4 checkpoint"
+        ) from None
+    except Exception as error:  # in other families, a size may be missing, None, 0, or a list with one for each layer
+        cause = str(error).partition(". ")[0]
+        raise ForgewayError(
+            f"cannot plan for {source!r}, whose config describes layers that the plan does not know ({cause}); "
+            "start the trainer instead, which measures its memory"
         ) from None
 
 
@@ -56,12 +79,18 @@ def _model_findings(models: Models, settings: Settings, context: int) -> Iterato
     if policy.family not in CHECKED_FAMILIES:
         text = f"the plan takes this {policy.family} for a Llama or a Mixtral; compare the count with the model's card"
         yield Finding("model", "warning", text)
-    if policy.quantization not in _READABLE_QUANTIZATIONS:
-        text = f"it is quantized with {policy.quantization}; use a bfloat16, FP8 or MXFP4 checkpoint"
-        yield Finding("model", "failed", text)
     if policy.positions and context > policy.positions:
         text = f"it has only {policy.positions:,} positions; lower --context, or extend them in its config"
         yield Finding("model", "failed", text)
+
+
+def _swap_findings(models: Models, settings: Settings) -> Iterator[Finding]:
+    """The trainer refuses these at its start, if its engines are vLLM."""
+    cause = "is quantized, and vLLM cannot swap trained full weights into it; use an unquantized copy"
+    if models.policy.quantization and not settings.train.lora_rank:
+        yield Finding("model", "failed", f"it {cause}, or LoRA")
+    if models.draft and models.draft.quantization:
+        yield Finding("model", "failed", f"train.draft_model {cause}")
 
 
 def _engine_finding(models: Models, settings: Settings, cards: Cards, share: float, context: int) -> Finding:
@@ -142,7 +171,7 @@ class _Trainer:
             yield Finding("host", "failed", f"{host}. That does not fit; {self._fixes()}")
 
         trained = trained_parameters(self.models, self.settings)
-        served = (4 if self.settings.train.lora_rank else 2) * trained
+        served = served_bytes(self.models, self.settings)
         yield Finding("disk", "ok", f"each step writes {_size(served)}, and a checkpoint {_size(12 * trained)} more")
 
     def _layout_problems(self) -> Iterator[str]:
@@ -150,8 +179,8 @@ class _Trainer:
         for name, ranks in (("expert_parallel", train.expert_parallel), ("context_parallel", train.context_parallel)):
             if self.cards.count % ranks:
                 yield f"train.{name} is {ranks}; make it divide the number of cards, {self.cards.count}"
-        if train.expert_parallel > 1 and not policy.experts:
-            yield "the model has no experts; set train.expert_parallel to 1"
+        if train.expert_parallel > 1 and not (policy.experts and policy.can_spread_experts):
+            yield "the model has no experts that can be spread over ranks; set train.expert_parallel to 1"
         elif policy.experts % train.expert_parallel:
             yield f"train.expert_parallel is {train.expert_parallel}; make it divide the {policy.experts} experts"
         if train.context_parallel > 1 and policy.is_recurrent:
@@ -177,7 +206,7 @@ class _Trainer:
             for ranks in _DOUBLINGS:
                 if trainer._with(context_parallel=ranks).works:
                     return f"use {trainer.cards.count} cards, with train.context_parallel set to {ranks}"
-        return "use larger cards"
+        return "use hosts with more memory" if self.fits_the_cards else "use larger cards"
 
     @property
     def works(self) -> bool:

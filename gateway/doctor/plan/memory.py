@@ -6,6 +6,7 @@ The trainer's side follows `trainer/model/token_budget.py`, which measures the s
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from forgeway.lora.families import Family, PerExpert
 from forgeway.settings import Settings
 
 from .cards import GIB
@@ -30,8 +31,13 @@ _MXFP4_BYTES = 17 / 32
 
 class Models(NamedTuple):
     policy: Shape
+    family: Family
+    """How vLLM takes the policy's adapter."""
     teacher: Shape | None = None
     draft: Shape | None = None
+
+    def adapts_experts(self, settings: Settings) -> bool:
+        return settings.train.lora_experts and self.family.experts is not None
 
 
 @dataclass(frozen=True)
@@ -58,6 +64,8 @@ class TrainerMemory:
     """What all the recomputed layers hold for that call. It can be moved to the host."""
     snapshot: float
     """In host memory: the copy of the state that is being saved."""
+    loading: float
+    """In host memory, at the start: what is whole there before it is moved to the card."""
 
     @property
     def before_any_token(self) -> float:
@@ -70,7 +78,7 @@ class TrainerMemory:
         return max(self.working + self.checkpointed - self.room_for_tokens(available), 0)
 
     def host(self, available: float) -> float:
-        return (self.snapshot + self.offloaded(available)) / HOST_HEADROOM
+        return max(self.loading, self.snapshot + self.offloaded(available)) / HOST_HEADROOM
 
 
 def engine_memory(models: Models, settings: Settings, cards: int, context: int) -> EngineMemory:
@@ -79,7 +87,9 @@ def engine_memory(models: Models, settings: Settings, cards: int, context: int) 
     adapters = 0.0
     if train.lora_rank:
         rank = min((size for size in ADAPTER_RANKS if size >= train.lora_rank), default=train.lora_rank)
-        slot = models.policy.served_adapter_parameters(rank, cards, on_experts=train.lora_experts)
+        # Unless vLLM is told which modules are adapted, it keeps room in all of them.
+        on_experts = models.adapts_experts(settings) or not models.family.linear
+        slot = models.policy.served_adapter_parameters(rank, cards, on_experts=on_experts)
         adapters = ADAPTER_SLOTS * 2 * slot
     return EngineMemory(
         # Trained full weights are written in bfloat16, however the base was published.
@@ -91,7 +101,7 @@ def engine_memory(models: Models, settings: Settings, cards: int, context: int) 
 
 def trainer_memory(models: Models, settings: Settings, cards: int, context: int) -> TrainerMemory:
     train, policy = settings.train, models.policy
-    size = 4 if train.dtype == "float32" else 2
+    size = _value_bytes(settings)
     trained = trained_parameters(models, settings)
     frozen = policy.parameters if train.lora_rank else 0
     if models.teacher:
@@ -101,21 +111,41 @@ def trainer_memory(models: Models, settings: Settings, cards: int, context: int)
     tokens = context / train.context_parallel
     working = tokens * max(tiled_values(policy, layer) for layer in policy.layers)
     working += min(tokens, MLP_TILE) * max(_mlp_values(policy, layer) for layer in policy.layers)
+    # Several ranks each read only their shard of the weights, but each makes the whole adapter.
+    loading = 4 * _adapter_parameters(models, settings) + (size * policy.parameters if cards == 1 else 0)
     return TrainerMemory(
         state=(size * frozen + 16 * trained) / cards,
-        buffers=_buffer_bytes(policy, settings, cards, size),
+        buffers=_buffer_bytes(models, settings, cards),
         working=WORKING_LAYERS * size * working,
         checkpointed=size * tokens * sum(checkpointed_values(policy, layer) for layer in policy.layers),
         snapshot=12 * trained / cards,
+        loading=loading,
     )
 
 
 def trained_parameters(models: Models, settings: Settings) -> float:
-    train = settings.train
     draft = models.draft.parameters if models.draft else 0
-    if train.lora_rank:
-        return draft + models.policy.adapter_parameters(train.lora_rank, on_experts=train.lora_experts)
-    return draft + models.policy.parameters
+    return draft + (_adapter_parameters(models, settings) or models.policy.parameters)
+
+
+def served_bytes(models: Models, settings: Settings) -> float:
+    """What each step writes for the engines. Full weights are in the trainer's type, and an adapter is in FP32."""
+    rank, size = settings.train.lora_rank, _value_bytes(settings)
+    draft = size * models.draft.parameters if models.draft else 0
+    if not rank:
+        return draft + size * models.policy.parameters
+    if models.adapts_experts(settings) and isinstance(models.family.experts, PerExpert):
+        # In this form, the factor that an expert's gate and up projections share is written twice.
+        return draft + 4 * models.policy.served_adapter_parameters(rank, 1, on_experts=True)
+    return draft + 4 * _adapter_parameters(models, settings)
+
+
+def rounded_copies(models: Models, settings: Settings) -> float:
+    """On one card, the layers keep a bfloat16 copy of each of their trained weights for backward."""
+    if _value_bytes(settings) == 4:
+        return 0
+    policy = models.policy
+    return 2 * (_adapter_parameters(models, settings) or policy.parameters - policy.embedding_parameters)
 
 
 def checkpointed_values(shape: Shape, layer: Layer) -> int:
@@ -129,18 +159,29 @@ def tiled_values(shape: Shape, layer: Layer) -> int:
     return 7 * shape.hidden + 4 * layer.query_width + 2 * layer.kv_width
 
 
+def _adapter_parameters(models: Models, settings: Settings) -> int:
+    """0 with full weights."""
+    return models.policy.adapter_parameters(settings.train.lora_rank, on_experts=models.adapts_experts(settings))
+
+
+def _value_bytes(settings: Settings) -> int:
+    return 4 if settings.train.dtype == "float32" else 2
+
+
 def _mlp_values(shape: Shape, layer: Layer) -> int:
     copies_for_experts = 2 * shape.experts_per_token * shape.hidden if layer.experts else 0
     return 4 * layer.mlp_width + copies_for_experts
 
 
-def _buffer_bytes(policy: Shape, settings: Settings, cards: int, size: int) -> float:
-    train = settings.train
+def _buffer_bytes(models: Models, settings: Settings, cards: int) -> float:
+    train, policy, size = settings.train, models.policy, _value_bytes(settings)
     head = policy.vocabulary * policy.hidden
     total: float = 2 * 4 * GPU_CHUNK * policy.vocabulary  # a chunk of FP32 logits, and their gradient
     if not train.lora_rank:
         total += (4 + 4 + 2) * head
-    if cards > 1:
+    if cards == 1:
+        total += rounded_copies(models, settings) / GPU_HEADROOM
+    else:
         # FSDP gathers the embeddings, the head and two layers. Of the experts, it gathers only the rank's own.
         elsewhere = 1 - 1 / train.expert_parallel
         layer = max(
@@ -157,7 +198,7 @@ def _stored_bytes(shape: Shape) -> float:
     if shape.quantization == "mxfp4":
         experts = sum(shape.expert_parameters(layer) for layer in shape.layers)
         return _MXFP4_BYTES * experts + 2 * (shape.parameters - experts)
-    if shape.quantization == "fp8":
+    if shape.quantization:
         return shape.parameters + shape.embedding_parameters
     return 2 * shape.parameters
 

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
+from forgeway.hub.quantization_config import read_quantization
+
 CHECKED_FAMILIES = frozenset(
     {
         *("llama", "mistral", "ministral3", "mixtral", "granite", "granitemoe", "gemma2", "gemma3_text"),
@@ -45,14 +47,16 @@ class Shape:
     kv_heads: int
     """1 for latent attention, whose cache cannot be divided among cards."""
     experts_per_token: int
+    can_spread_experts: bool
+    """Whether transformers has an expert-parallel plan for it."""
     positions: int | None
     quantization: str | None
     layers: list[Layer]
 
     @classmethod
     def of(cls, config: Any) -> Self:
-        """Raises `AttributeError` if the text model's config lacks a size that every transformer has."""
-        quantization = _first(config, "quantization_config") or {}
+        """Raises `UnknownQuantization` as the trainer would, and any error if the sizes are not a transformer's."""
+        quantization = _first(config, "quantization_config")
         return cls(
             family=config.model_type,
             hidden=config.hidden_size,
@@ -61,8 +65,9 @@ class Shape:
             heads=config.num_attention_heads,
             kv_heads=1 if _first(config, "kv_lora_rank") else _kv_heads(config),
             experts_per_token=_first(config, "num_experts_per_tok"),
+            can_spread_experts="ep_dispatch_experts" in (_first(config, "base_model_ep_plan") or {}).values(),
             positions=_first(config, "max_position_embeddings") or None,
-            quantization=quantization.get("quant_method"),
+            quantization=read_quantization(quantization).method if quantization else None,
             layers=[_layer(config, index) for index in range(config.num_hidden_layers)],
         )
 

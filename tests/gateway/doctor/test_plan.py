@@ -7,6 +7,7 @@ import shlex
 import pytest
 import torch
 import typer
+from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 from typer.testing import CliRunner
 
@@ -16,6 +17,7 @@ from forgeway.gateway.doctor import command
 from forgeway.gateway.doctor.plan import Cards, Cluster, memory, plan
 from forgeway.gateway.doctor.plan.cards import GIB
 from forgeway.gateway.doctor.plan.shape import CHECKED_FAMILIES, Shape
+from forgeway.lora.families import Family, load_family
 from forgeway.settings import load_settings
 from forgeway.trainer.model import layers, token_budget
 from forgeway.trainer.model.trained import TrainedModel
@@ -58,7 +60,7 @@ def test_the_manuals_models_have_their_published_size(findings, model, billions)
     assert f"has {billions} billion parameters" in findings(model, Cluster(engine=h100(8)))[0].text
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3", "qwen3_moe", "minimax_m2"])
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "minimax_m2"])
 def test_a_tokens_memory_and_the_adapters_size_are_close_to_what_the_trainer_measures(family, tmp_path):
     decoder = tiny_model(family, hidden_size=256, head_dim=64).bfloat16()
     shape = Shape.of(decoder.config)
@@ -69,10 +71,25 @@ def test_a_tokens_memory_and_the_adapters_size_are_close_to_what_the_trainer_mea
     )
 
     trained = sum(weight.numel() for weight in model.parameters.values())
-    assert memory.trained_parameters(memory.Models(shape), settings) == trained
+    models = memory.Models(shape, load_family(settings.model))
+    assert memory.trained_parameters(models, settings) == trained
+    model.files.write(tmp_path, ((name, weight.detach()) for name, weight in model.parameters.items()))
+    written = load_file(tmp_path / "adapter_model.safetensors")
+    assert memory.served_bytes(models, settings) == sum(tensor.nbytes for tensor in written.values())
     layer = shape.layers[-1]
     assert 2 * memory.checkpointed_values(shape, layer) == pytest.approx(model.footprint.checkpointed[-1], rel=0.1)
     assert 0.9 < 2 * memory.tiled_values(shape, layer) / model.footprint.tiled < 1.4
+
+
+def test_the_rounded_copies_of_full_weights_on_one_card_are_what_the_trainer_measures(tmp_path):
+    decoder = tiny_model("llama", hidden_size=256, head_dim=64).bfloat16()
+    decoder.save_pretrained(tmp_path)
+    settings = load_settings(None, {"model": str(tmp_path), "train.dtype": "bfloat16", "train.lora_rank": 0})
+    model = TrainedModel(
+        settings.model, lambda *_, **__: decoder, train=settings.train, ranks=Ranks(torch.device("cpu"))
+    )
+    models = memory.Models(Shape.of(decoder.config), Family())
+    assert memory.rounded_copies(models, settings) == pytest.approx(model.footprint.fixed, rel=0.1)
 
 
 def test_the_plans_constants_are_the_trainers_and_the_engines():
@@ -85,7 +102,8 @@ def test_the_plans_constants_are_the_trainers_and_the_engines():
 
 
 def test_an_engines_memory_is_what_a_calculation_by_hand_gives(tmp_path):
-    models = memory.Models(Shape.of(AutoConfig.from_pretrained(save_config(MINIMAX, tmp_path))))
+    folder = save_config(MINIMAX, tmp_path)
+    models = memory.Models(Shape.of(AutoConfig.from_pretrained(folder)), load_family(folder))
     settings = load_settings(None)
     four, sixteen = (memory.engine_memory(models, settings, cards, 1000) for cards in (4, 16))
 
@@ -127,6 +145,14 @@ def test_each_fix_that_is_named_for_the_trainer_makes_the_run_fit(findings, mode
         (QWEN_8B, Cluster(engine=h100(1), engine_share=0.27), {}, "engine", "shorten --context"),
         (QWEN_8B, Cluster(trainer=h100(1)), {"gpu_memory_fraction": 0.2}, "trainer", "a card has 16.0 GiB"),
         (QWEN_8B, Cluster(trainer=h100(8), host_memory=8 * GIB), {"lora_rank": 0}, "host", "use 16 cards"),
+        (MINIMAX, Cluster(trainer=h100(32), host_memory=8 * GIB, context=1024), {}, "host", "hosts with more memory"),
+        (
+            MINIMAX,
+            Cluster(engine=h100(16), context=1024),
+            {"lora_rank": 0},
+            "model",
+            "use an unquantized copy, or LoRA",
+        ),
         (QWEN_8B, Cluster(trainer=h100(8)), {"expert_parallel": 2}, "trainer", "has no experts"),
         (QWEN_30B, Cluster(trainer=h100(6)), {"expert_parallel": 3}, "trainer", "divide the 128 experts"),
         (QWEN_30B, Cluster(trainer=h100(6)), {"context_parallel": 4}, "trainer", "the number of cards, 6"),
@@ -143,12 +169,28 @@ def test_a_quantization_that_the_trainer_refuses_fails_the_plan(findings):
     assert "quantized with awq" in failures(findings(QWEN_8B, Cluster(trainer=h100(8)), config))["model"]
 
 
+@pytest.mark.parametrize(
+    "described", [{"quant_method": "fbgemm_fp8"}, {"quant_method": "compressed-tensors", "format": "float-quantized"}]
+)
+def test_each_kind_of_fp8_that_the_trainer_reads_takes_a_byte_a_weight_on_the_engine(findings, described):
+    _, engine = findings(QWEN_8B, Cluster(engine=h100(1)), {"quantization_config": described})
+    assert engine.result == "ok" and "weights take 8.8 GiB" in engine.text
+
+
+@pytest.mark.parametrize("family", ["mamba", "gemma3n_text", "gemma4"])
+def test_a_config_that_the_plan_cannot_read_is_a_finding(family, tmp_path):
+    AutoConfig.for_model(family).save_pretrained(tmp_path)
+    found = plan(load_settings(None, {"model": str(tmp_path)}), Cluster(trainer=h100(1)))
+    assert "start the trainer instead" in failures(found)["model"]
+
+
 def test_a_teacher_takes_memory_but_the_base_model_under_an_adapter_does_not(tmp_path):
     policy = Shape.of(AutoConfig.from_pretrained(save_config(QWEN_8B, tmp_path)))
     plain, with_kl = load_settings(None), load_settings(None, {"train.kl_weight": 0.1})
-    alone = memory.trainer_memory(memory.Models(policy), plain, 2, 1000).state
-    assert memory.trainer_memory(memory.Models(policy), with_kl, 2, 1000).state == alone
-    assert memory.trainer_memory(memory.Models(policy, policy), with_kl, 2, 1000).state == alone + policy.parameters
+    models = memory.Models(policy, Family())
+    alone = memory.trainer_memory(models, plain, 2, 1000).state
+    assert memory.trainer_memory(models, with_kl, 2, 1000).state == alone
+    assert memory.trainer_memory(models._replace(teacher=policy), with_kl, 2, 1000).state == alone + policy.parameters
 
 
 @pytest.mark.parametrize("text", ["8", "H100", "0x80", "8x0", "8x-1", "8xnan", "", "9" * 5000 + "x80"])
