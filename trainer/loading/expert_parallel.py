@@ -13,12 +13,12 @@ Invariants:
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp._fully_shard import _fsdp_common as fsdp
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from transformers import PreTrainedModel
@@ -35,9 +35,7 @@ class ExpertParallel:
     def __init__(self, decoder: PreTrainedModel, size: int, ranks: Ranks) -> None:
         self._unsplit = _experts_of(decoder)
         _check(self._unsplit, size, ranks, decoder.config.model_type)
-        # transformers' exchange also asks for the ranks that have the same tokens, and here each rank has its own.
-        shape, names = (ranks.size // size, size, 1), ("copies", _GROUP, "alone")
-        self._mesh = init_device_mesh(ranks.device.type, shape, mesh_dim_names=names)
+        self._mesh = _mesh(ranks, size)
         self._copies = fsdp.FSDPMeshInfo(self._mesh["copies"], shard_mesh_dim=0)
 
     def split(self, layer: nn.Module) -> None:
@@ -55,6 +53,14 @@ class ExpertParallel:
     def placement(self, weight: nn.Parameter) -> Any:
         """For FSDP's `shard_placement_fn`."""
         return fsdp.ShardPlacementResult(Shard(0), self._copies) if isinstance(weight, DTensor) else None
+
+
+@cache
+def _mesh(ranks: Ranks, size: int) -> DeviceMesh:
+    """One for all of a trainer's models, since each new process group takes buffers and threads, and is never freed."""
+    # transformers' exchange also asks for the ranks that have the same tokens, and here each rank has its own.
+    shape, names = (ranks.size // size, size, 1), ("copies", _GROUP, "alone")
+    return init_device_mesh(ranks.device.type, shape, mesh_dim_names=names)
 
 
 @contextmanager
