@@ -5,10 +5,12 @@ from contextlib import nullcontext
 from dataclasses import replace
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 from torch._dynamo.utils import counters
+from transformers import AutoTokenizer
 
 from forgeway.errors import ForgewayError
 from forgeway.settings import RewardSettings
@@ -23,6 +25,7 @@ from forgeway.trainer.tree.context_parallel import ContextGroup
 from forgeway.up.ports import free_port
 from tests.support.fast_paths import flash_attention_3_stand_in, using_backends
 from tests.support.forests import assert_same_gradients, gradients, plain_logprobs, random_pairs
+from tests.support.schemas import schema_call, schema_group
 from tests.support.tiny_models import tiny_model
 from tests.support.training import CPU, random_group, rank_processes, save_byte_model, with_train
 
@@ -42,10 +45,6 @@ PAIRS = [
     [([3] * 31, [4, 5, 6]), ([3] * 20, [7])],  # only the last token is past LongRoPE's switch
 ]
 GROUPS = [random_group(0, episodes=5, turns=3), random_group(1, episodes=2, turns=1)]
-BATCHES = [
-    TrainBatch.from_groups(GROUPS, RewardSettings()),
-    TrainBatch.supervised(GROUPS[0].episodes[0].calls),  # one branch, which leaves a second context group empty
-]
 
 _joined = []
 
@@ -108,6 +107,18 @@ def test_ranks_that_share_a_forest_have_the_gradients_of_plain_forwards(on_ranks
     on_ranks(compare_with_plain_forwards, size, family, config, backend)
 
 
+def batches(model, *, routed):
+    """The first has calls under JSON schemas too, one of which breaks its own."""
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    under_schemas = schema_group(tokenizer)
+    under_schemas.episodes[0].calls.append(schema_call(tokenizer, "broken", ["cat"], '"cow"'))
+    first = TrainBatch.from_groups([*GROUPS, under_schemas], RewardSettings())
+    if routed:
+        routes = np.random.default_rng(0).random((first.forest.tokens, 2, 4)).argsort()[..., :2].astype(np.int16)
+        first = replace(first, forest=replace(first.forest, routes=routes))
+    return first, TrainBatch.supervised(GROUPS[0].episodes[0].calls)  # one branch, which leaves a context group empty
+
+
 def train_on_batches(ranks, settings, budget):
     """The probe, and each batch's metrics and gradients. The weights stay as they are."""
     learner = Learner(settings, ranks)
@@ -121,7 +132,7 @@ def train_on_batches(ranks, settings, budget):
     if learner.draft:
         trained |= {f"draft.{name}": weight for name, weight in learner.draft.model.parameters.items()}
     results, graphs = [], set()
-    for batch in BATCHES:
+    for batch in batches(settings.model, routed=learner.policy.replay is not None):
         metrics = {"held_out_loss": learner.loss(batch)} | learner.gradient(batch)
         graphs.add(counters["stats"]["unique_graphs"])
         whole = {name: w.grad.full_tensor() if ranks.size > 1 else w.grad.clone() for name, w in trained.items()}
@@ -151,9 +162,12 @@ def test_a_step_with_a_draft_and_a_teacher_has_the_gradients_and_metrics_of_one_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("budget", [12, 1], ids=["recomputed", "tiled_and_offloaded"])
-def test_two_context_groups_that_save_memory_have_the_gradients_of_one_rank(on_ranks, tiny_settings, budget):
-    assert_trains_as_one_rank(on_ranks, with_train(tiny_settings, context_parallel=2, kl_weight=0.5), budget)
+@pytest.mark.parametrize(
+    ("family", "budget"), [("llama", 12), ("qwen3_moe", 1)], ids=["recomputed", "tiled_with_routes"]
+)
+def test_two_groups_that_save_memory_have_the_gradients_of_one_rank(on_ranks, tiny_settings, tmp_path, family, budget):
+    settings = tiny_settings.model_copy(update={"model": save_byte_model(tmp_path / "model", family)})
+    assert_trains_as_one_rank(on_ranks, with_train(settings, context_parallel=2, kl_weight=0.5), budget)
 
 
 @pytest.mark.slow
