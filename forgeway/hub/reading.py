@@ -44,6 +44,7 @@ def reading(quantization: Quantization | None, *, lazy: bool) -> Iterator[None]:
     """Wraps a call of `from_pretrained`, which has no hook between building the model and reading its weights."""
 
     def load(model: PreTrainedModel, _state_dict: None, files: list[str], load_config: Any) -> Any:
+        _keep_router_biases_in_fp32(model)
         weights = open_weights(files, quantization, load_config.dtype)
         unread = _leave_unread(model, weights, load_config) if lazy else {}
         taken = {key for keys in unread.values() for key in keys}
@@ -58,6 +59,13 @@ def reading(quantization: Quantization | None, *, lazy: bool) -> Iterator[None]:
             yield
         finally:
             PreTrainedModel._load_pretrained_model = staticmethod(original)  # type: ignore[method-assign]
+
+
+def unread_parameter(shape: Sequence[int], dtype: torch.dtype, read: ReadRows) -> nn.Parameter:
+    """A stand-in that takes no memory, and for which `take_reader` gives `read`."""
+    stand_in = nn.Parameter(torch.full((), torch.nan, dtype=dtype).expand(shape))
+    _unread[stand_in] = read
+    return stand_in
 
 
 def take_reader(parameter: Tensor) -> ReadRows | None:
@@ -78,6 +86,13 @@ def assign_keys(
             yield key, name, by_pattern[pattern] if pattern else None, pattern
         elif key in names:
             yield key, key, None, None
+
+
+def _keep_router_biases_in_fp32(model: PreTrainedModel) -> None:
+    """As vLLM does, and as transformers does for DeepSeek but not for MiniMax-M2. Rounded, they choose other experts."""
+    for name, buffer in model.named_buffers():
+        if name.endswith(".e_score_correction_bias"):
+            buffer.data = buffer.data.float()
 
 
 @dataclass
@@ -105,11 +120,10 @@ def _leave_unread(
         if read is None:
             continue
         dtype = torch.float32 if kept_in_fp32 and kept_in_fp32.search(name) else empty.dtype
-        stand_in = nn.Parameter(torch.full((), torch.nan, dtype=dtype).expand(empty.shape))
+        stand_in = unread_parameter(empty.shape, dtype, partial(_rounded, read, dtype))
         vars(stand_in)["_is_hf_initialized"] = True  # or transformers would fill it with random numbers
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, stand_in)
-        _unread[stand_in] = partial(_rounded, read, dtype)
         unread[name] = [key for keys in sources[name].keys.values() for key in keys]
     return unread
 

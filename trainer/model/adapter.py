@@ -11,6 +11,7 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,12 +22,16 @@ from transformers import PreTrainedModel
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.pytorch_utils import Conv1D
 
+from forgeway.hub.reading import unread_parameter
 from forgeway.lora.experts import FACTORS, adapted_forward, factor_shapes, find_experts
 from forgeway.lora.families import load_family
 from forgeway.settings import TrainSettings
 
+from ..checkpoint.pieces import local
+
 log = logging.getLogger(__name__)
 
+_CPU = torch.device("cpu")
 _IMPLEMENTATION = "forgeway_lora"
 _NOT_APPLIED_BY_VLLM = re.compile(r"\.kv_b_proj$|\.indexer\.")
 """Parts of latent attention. vLLM decodes with the base weight of the first, and the second gets no gradient."""
@@ -36,7 +41,8 @@ def adapts_experts(source: str, train: TrainSettings) -> bool:
     return bool(train.lora_rank and train.lora_experts and load_family(source).experts)
 
 
-def with_adapter(decoder: PreTrainedModel, source: str, train: TrainSettings) -> Any:
+def with_adapter(decoder: PreTrainedModel, source: str, train: TrainSettings, *, lazy: bool = False) -> Any:
+    """With `lazy`, the experts' factors are left unread, as the decoder's weights are: they take gigabytes."""
     on_experts = adapts_experts(source, train)
     if not on_experts:
         _say_why_experts_are_left_alone(decoder, train)
@@ -57,7 +63,7 @@ def with_adapter(decoder: PreTrainedModel, source: str, train: TrainSettings) ->
         torch.manual_seed(train.seed)
         adapted = get_peft_model(decoder, config)
         if on_experts:
-            _adapt_experts(decoder, train)
+            _adapt_experts(decoder, train, lazy)
     for layer in adapted.modules():
         if isinstance(layer, LoraLayer):
             # PEFT would copy each input to the adapter's FP32, only for autocast to round it back.
@@ -70,7 +76,7 @@ def nonzero_adapter(model: nn.Module) -> Iterator[None]:
     """A new adapter adds zero, so a check could not see a fault in it. Inside, it has random weights."""
 
     def second_matrices() -> list[Tensor]:
-        return [weight.detach() for name, weight in model.named_parameters() if "lora_B" in name]
+        return [local(weight) for name, weight in model.named_parameters() if "lora_B" in name]
 
     for weight in second_matrices():
         weight.normal_(std=0.01, generator=torch.Generator(weight.device).manual_seed(0))
@@ -110,17 +116,24 @@ def _say_why_experts_are_left_alone(decoder: PreTrainedModel, train: TrainSettin
         log.info("the experts are left alone, as train.lora_experts is false or this experiment began without them")
 
 
-def _adapt_experts(decoder: PreTrainedModel, train: TrainSettings) -> None:
+def _adapt_experts(decoder: PreTrainedModel, train: TrainSettings, lazy: bool) -> None:
     for experts in find_experts(decoder).values():
         experts.lora_scale = train.adapter_alpha / train.lora_rank
         for name, shape in factor_shapes(experts, train.lora_rank).items():
-            factor = torch.zeros(shape)
-            if name.endswith("lora_A"):
-                bound = 1 / math.sqrt(shape[-1])  # as PEFT starts a linear layer's
-                factor.uniform_(-bound, bound)
-            experts.register_parameter(name, nn.Parameter(factor))
+            read = partial(_new_factor, name, shape, int(torch.randint(2**32, ())))
+            factor = unread_parameter(shape, torch.float32, read) if lazy else nn.Parameter(read(0, shape[0], _CPU))
+            experts.register_parameter(name, factor)
     ALL_EXPERTS_FUNCTIONS.register(_IMPLEMENTATION, _experts_forward)
     decoder.set_experts_implementation(_IMPLEMENTATION)
+
+
+def _new_factor(name: str, shape: tuple[int, ...], seed: int, start: int, stop: int, device: torch.device) -> Tensor:
+    """That of the experts from `start` up to `stop`. It is drawn for all, so that it does not depend on the shards."""
+    factor = torch.zeros(shape)
+    if name.endswith("lora_A"):
+        bound = 1 / math.sqrt(shape[-1])  # as PEFT starts a linear layer's
+        factor.uniform_(-bound, bound, generator=torch.Generator().manual_seed(seed))
+    return factor[start:stop].to(device)
 
 
 def _experts_forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:

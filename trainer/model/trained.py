@@ -72,6 +72,8 @@ class PlacedModel:
                 fully_shard(
                     module, mesh=mesh, mp_policy=policy, reshard_after_forward=True, shard_placement_fn=placement
                 )
+        # One rank may read for far longer than another. NCCL would wait ten minutes for it, and this has no limit.
+        ranks.compute.gather(None)
 
     def _prepared_modules(self) -> Iterator[nn.Module]:
         """Each layer and then the rest, so that the host never holds the whole model in FP32."""
@@ -108,14 +110,14 @@ class TrainedModel(PlacedModel):
         self.files: AdapterFiles | ModelFiles
         self.module = decoder
         if train.lora_rank:
-            self.module = adapted = with_adapter(decoder, source, train)
+            self.module = adapted = with_adapter(decoder, source, train, lazy=ranks.size > 1)
             self.files = AdapterFiles(adapted.peft_config["default"], source)
         else:
             self.files = ModelFiles(decoder, source)
         self.module.eval()
         self.layers = Layers(decoder)
+        self._place(decoder, train.expert_parallel)
         with nonzero_adapter(self.module):
-            self._place(decoder, train.expert_parallel)
             try:
                 self._tune(train, compile=on_gpu if train.compile == "auto" else train.compile)
             except ValueError as error:

@@ -7,7 +7,9 @@ from safetensors.torch import load_file, save_file
 from forgeway.errors import ForgewayError
 from forgeway.hub import load_decoder
 from forgeway.hub.reading import take_reader
+from forgeway.lora.expert_files import is_expert_factor
 from forgeway.settings import TrainSettings
+from forgeway.trainer.model.adapter import with_adapter
 from forgeway.trainer.model.trained import TrainedModel
 from forgeway.trainer.ranks import Ranks
 from tests.support.published_models import PLAIN, WRAPPED, save_published
@@ -90,3 +92,28 @@ def test_expert_parallelism_that_cannot_work_is_refused_with_the_sizes_that_can(
     folder, train = save_byte_model(tmp_path, family), TrainSettings(expert_parallel=size)
     with pytest.raises(ForgewayError, match=f"train.expert_parallel is {size}, but .*{message}"):
         TrainedModel(folder, load_decoder, train=train, ranks=Ranks(CPU, size=ranks))
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_the_bias_that_steers_a_router_is_not_rounded(tmp_path, lazy):
+    path = Path(save_byte_model(tmp_path, "minimax_m2"), "model.safetensors")
+    bias = 8 + torch.arange(4) / 100  # in bfloat16 these are all 8
+    tensors = {key: (bias if "e_score" in key else tensor).clone() for key, tensor in load_file(path).items()}
+    save_file(tensors, path)
+    decoder = load_decoder(str(tmp_path), torch.bfloat16, lazy=lazy)
+    torch.testing.assert_close(decoder.model.layers[1].mlp.e_score_correction_bias, bias, atol=0, rtol=0)
+
+
+def test_a_new_adapter_on_experts_is_made_by_rows_as_it_is_made_whole(tmp_path):
+    folder = save_byte_model(tmp_path, "qwen3_moe")
+    whole, lazy = (
+        with_adapter(load_decoder(folder, torch.float32, lazy=lazy), folder, TrainSettings(), lazy=lazy)
+        for lazy in (False, True)
+    )
+    factors = {name: weight for name, weight in lazy.named_parameters() if is_expert_factor(name)}
+    for name, weight in factors.items():
+        assert weight.untyped_storage().nbytes() == weight.element_size()
+        read = take_reader(weight)
+        assert torch.equal(torch.cat([read(0, 3, CPU), read(3, 4, CPU)]), whole.get_parameter(name))
+    first_values = [whole.get_parameter(name)[:, 0, 0] for name in factors if name.endswith("lora_A")]
+    assert len(torch.cat(first_values).unique()) == 2 * 2 * 4, "each layer, projection and expert has its own"
