@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
+from forgeway.gateway.doctor.command import Report, examine
 from forgeway.mixture.npy import read_routes
 from forgeway.pool import open_pool
-from tests.support.fleet import until
+from tests.support.fleet import codec, until
 from tests.support.in_process import ADMIN, chat, gateway_here
 from tests.support.scripted_engine import GENERATE, SMOLLM2, ScriptedEngine, scripted_routes
 
@@ -117,6 +118,22 @@ async def test_under_auto_an_engine_without_routes_serves_with_a_warning(start):
         return any("goes on without routing replay" in text for text in (await http.pool.status())["warnings"])
 
     await until(warned)
+
+
+@pytest.mark.parametrize(
+    ("faults", "setting", "results"),
+    [(["routes"], "auto", ["ok"]), ([], "auto", ["warning"]), ([], True, ["failed"]), ([], False, [])],
+)
+async def test_doctor_says_whether_an_engine_gives_the_routes_that_are_needed(
+    mixture, new_settings, faults, setting, results
+):
+    report = Report(quiet=True)
+    with ScriptedEngine(mixture, faults=faults) as engine:
+        own = {"engine.urls": [engine.url], "train.routing_replay": setting, "train.lora_rank": 0}
+        await examine(new_settings({"model": mixture, **own}), report, codec())
+    lines = [line for line in report.lines if line["check"] == "routes"]
+    assert [line["result"] for line in lines] == results
+    assert all("--enable-return-routed-experts" in line["text"] for line in lines if line["result"] != "ok")
 
 
 @pytest.mark.parametrize("faults", [(), ("routes", "no_generate")])
