@@ -22,7 +22,7 @@ MIXTURES = {
     "qwen3_moe": ROUTED,
     "gpt_oss": LOCAL,
     "granitemoe": LOCAL,
-    "minimax_m2": LOCAL,
+    "minimax_m2": LOCAL | {"rotary_dim": 16, "scoring_func": "sigmoid", "use_routing_bias": True},  # as published
     "mixtral": LOCAL,
     "olmoe": {"num_experts": 4, "num_key_value_heads": 2},
     "qwen2_moe": ROUTED | {"shared_expert_intermediate_size": 32},
