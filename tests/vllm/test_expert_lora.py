@@ -30,7 +30,7 @@ def scores_on_vllm(settings, folder, ids, *flags):
             answer = http.post(
                 "/v1/completions", json={"model": name, "prompt": ids, "max_tokens": 1, "prompt_logprobs": 0}
             )
-            assert answer.is_success, engine.log.read_text()[-4000:]
+            assert answer.is_success, engine.log.read_text()[-20_000:]
             entries = answer.json()["choices"][0]["prompt_logprobs"]
             scores.append([entry[str(token)]["logprob"] for token, entry in zip(ids[1:], entries[1:], strict=True)])
         return scores

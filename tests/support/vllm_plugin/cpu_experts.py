@@ -21,6 +21,7 @@ NO_ADAPTER = -1
 @cache  # vLLM may load its plugins more than once in a process
 def register():
     compute_experts_in_torch()
+    route_by_sigmoid()
     keep_adapters_off_base_requests()
     return_routes()
 
@@ -71,6 +72,17 @@ def activate(activation, gate_up):
     assert activation == "silu", f"this plugin does not compute {activation}"
     gate, up = gate_up.chunk(2, dim=-1)
     return torch.nn.functional.silu(gate) * up
+
+
+def route_by_sigmoid():
+    """The CPU's router takes a sigmoid only together with groups of experts, so MiniMax-M2's become one group."""
+    from vllm.model_executor.layers.fused_moe.router.cpu_router import CPURouter
+
+    @around(CPURouter, "__init__")
+    def in_one_group(initialize, router, *args, **kwargs):
+        initialize(router, *args, **kwargs)
+        if router.scoring_func == "sigmoid" and not router.use_grouped_topk:
+            router.use_grouped_topk, router.num_expert_group, router.topk_group = True, 1, 1
 
 
 def keep_adapters_off_base_requests():
