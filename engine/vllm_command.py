@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from forgeway.errors import ForgewayError
-from forgeway.lora.families import EXPERTS, load_family
+from forgeway.lora.families import EXPERTS, load_family, load_model_type
 from forgeway.mixture.config import load_mixture
 from forgeway.settings import Settings
 
@@ -47,6 +47,9 @@ def vllm_command(settings: Settings, *, host: str, port: int, own_flags: Sequenc
     arguments += ["--structured-outputs-config", json.dumps({"backend": "guidance", "enable_in_reasoning": True})]
     arguments += ["--enable-prompt-tokens-details", "--scheduling-policy", "priority"]
     arguments += ["--enable-scale-out"]  # the route /inference/v1/generate
+    if _is_mistrals(settings.model):
+        # vLLM would prefer Mistral's own files, whose names and layout are not those that the trainer writes.
+        arguments += ["--config-format", "hf", "--load-format", "hf"]
     if _returns_routes(settings, own_flags):
         arguments += ["--enable-return-routed-experts"]
     if rank := settings.train.lora_rank:
@@ -70,6 +73,13 @@ def vllm_command(settings: Settings, *, host: str, port: int, own_flags: Sequenc
         return VllmCommand(environment, joined(arguments, own_flags))
     except ValueError as error:
         raise ForgewayError(str(error)) from None
+
+
+def _is_mistrals(model: str) -> bool:
+    try:
+        return load_model_type(model).startswith(("mistral", "ministral", "mixtral"))
+    except ForgewayError:  # the model may be only on vLLM's machine
+        return False
 
 
 def _returns_routes(settings: Settings, own_flags: Sequence[str]) -> bool:

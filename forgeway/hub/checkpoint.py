@@ -13,6 +13,7 @@ import copy
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -75,7 +76,9 @@ class Checkpoint:
         for name, key in self._keys.items():
             yield name, self.tensors[key][...]
         for first_name, conversion in self._conversions.items():
-            converter = copy.deepcopy(conversion.converter)
+            converter: Any = copy.deepcopy(
+                conversion.converter
+            )  # its annotations ask for futures, but it takes tensors
             for key, pattern in conversion.patterns.items():
                 converter.add_tensor(first_name, key, pattern, self.tensors[key][...])
             for name, tensor in converter.convert(first_name, model=self.skeleton, config=self.skeleton.config).items():
@@ -83,7 +86,7 @@ class Checkpoint:
 
     def as_stored(self, weights: Weights) -> Iterator[tuple[str, Tensor]]:
         """The reverse of `read`. Weights that share one stored tensor are held back until all of them have come."""
-        reverse = [converter.reverse_transform() for converter in self.skeleton._weight_conversions]
+        reverse = [converter.reverse_transform() for converter in self._used_converters]
         sizes = Counter(apply_converters(name, reverse)[0] for name in self.skeleton.state_dict())
         waiting: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for name, weight in weights:
@@ -118,7 +121,8 @@ class Checkpoint:
             for module, stored in _with_parents(renamed, key):
                 self._before_renaming.setdefault(module, stored)
         used = [conversion.converter for conversion in self._conversions.values()]
-        self.skeleton._weight_conversions = list(dict.fromkeys(used))
+        self._used_converters = list(dict.fromkeys(used))
+        vars(self.skeleton)["_weight_conversions"] = self._used_converters  # where `revert_weight_conversion` looks
 
 
 def adapter_names(decoder: PreTrainedModel, keys: Iterable[str]) -> dict[str, str]:

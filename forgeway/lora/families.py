@@ -66,9 +66,7 @@ _FAMILIES = {
     Family(_QWEN_HYBRID + _SHARED_GATE, PerExpert()): "qwen3_next",
     Family(_QWEN_HYBRID + _SHARED_GATE, PerExpert(loads_in_peft=False)): "qwen3_5_moe_text",
     Family(_QWEN_HYBRID + _SHARED_GATE, Fused()): "qwen3_5_moe",
-    Family(_LATENT_ATTENTION + _MLP, PerExpert()): (
-        "deepseek_v2 deepseek_v3 deepseek_v32 glm4_moe_lite glm_moe_dsa"
-    ),
+    Family(_LATENT_ATTENTION + _MLP, PerExpert()): ("deepseek_v2 deepseek_v3 deepseek_v32 glm4_moe_lite glm_moe_dsa"),
     Family(_ATTENTION, PerExpert(("w1", "w3", "w2"))): "mixtral minimax_m2",
     Family(_ATTENTION, PerExpert(loads_in_peft=False)): "granitemoe",
     Family(experts=PerExpert(loads_in_peft=False)): "granitemoeshared granitemoehybrid gemma4 gemma4_text",
@@ -79,11 +77,15 @@ FAMILIES = {model_type: family for family, model_types in _FAMILIES.items() for 
 
 
 def load_family(source: str) -> Family:
+    return FAMILIES.get(load_model_type(source), Family())
+
+
+def load_model_type(source: str) -> str:
     with loading(source):
         path = find_file(source, "config.json")
         if path is None:
             raise ValueError("it has no config.json")
-        return FAMILIES.get(json.loads(Path(path).read_bytes()).get("model_type"), Family())
+        return str(json.loads(Path(path).read_bytes()).get("model_type"))
 
 
 def engine_module(name: str) -> str:

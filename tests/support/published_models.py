@@ -20,9 +20,9 @@ PLAIN = {
     "llama": {},
     "qwen3": FAMILIES["qwen3"],
     "qwen3_moe": EXPERTS,
-    "minimax_m2": FAMILIES["minimax_m2"] | {"rotary_dim": 32},
+    "minimax_m2": FAMILIES["minimax_m2"] | {"rotary_dim": 32, "scoring_func": "sigmoid", "use_routing_bias": True},
     "glm4_moe": ROUTED,
-    "deepseek_v3": ROUTED | LATENT,
+    "deepseek_v3": ROUTED | LATENT | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
     "gpt_oss": FAMILIES["gpt_oss"],
     "granite": {},
     "granitemoe": {"num_local_experts": 4, "num_experts_per_tok": 2},
@@ -58,16 +58,14 @@ def save_published(folder, family):
         for weight in model.parameters():
             weight.normal_(std=0.2)  # none stays at 0 or 1, so that one that is lost shows
     model.save_pretrained(folder, save_original_format=not family.startswith("qwen3_5"))
+    tensors = {key: tensor.clone() for key, tensor in stored_tensors(folder).items()}
     if family.startswith("qwen3_5"):
-        _add_prediction_head(folder / "model.safetensors")
+        # It stacks its layers' experts, but stores those of its multi-token prediction head one by one.
+        tensors["mtp.layers.0.mlp.experts.0.gate_proj.weight"] = torch.ones(16, 64)
+    if family == "gemma3":
+        tensors = {key.replace("vision_tower.", "vision_tower.vision_model."): each for key, each in tensors.items()}
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     return str(folder)
-
-
-def _add_prediction_head(file):
-    """Qwen3.5 stacks its layers' experts, but stores those of its multi-token prediction head one by one."""
-    head = {"mtp.fc.weight": torch.ones(64, 128), "mtp.layers.0.mlp.experts.0.gate_proj.weight": torch.ones(16, 64)}
-    tensors = {key: tensor.clone() for key, tensor in load_file(file).items()}
-    save_file(tensors | head, file, metadata={"format": "pt"})
 
 
 def stored_tensors(folder):

@@ -94,7 +94,7 @@ def _write_tensors(folder: Path, tensors: Weights) -> None:
     if len(files) == 1:
         (folder / "0.part").rename(folder / "model.safetensors")
         return
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, keys in enumerate(files):
         name = f"model-{number + 1:05}-of-{len(files):05}.safetensors"
         (folder / f"{number}.part").rename(folder / name)

@@ -17,6 +17,8 @@ import torch.distributed.checkpoint as dcp
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from forgeway.hub.wrappers import without_wrapper
+
 from ..ranks import Ranks
 from .pieces import box, local
 
@@ -61,16 +63,24 @@ def _load_release_0_1(paths: list[Path], tensors: Mapping[str, Tensor]) -> None:
     with ExitStack() as stack:
         files: list[Any] = [stack.enter_context(safe_open(path, "pt")) for path in paths]
         shapes: dict[str, tuple[int, ...]] = {UPDATES: (1,)}
-        for key in files[0].keys():  # noqa: SIM118 (it is no dict)
-            of_files = [file.get_slice(key).get_shape() for file in files]
+        stored = _keys_without_wrapper(files[0].keys())
+        for key, stored_key in stored.items():
+            of_files = [file.get_slice(stored_key).get_shape() for file in files]
             shapes[key] = (sum(shape[0] for shape in of_files), *of_files[0][1:])
         _require_same_shapes(shapes, tensors)
         for key, tensor in tensors.items():
             if key == UPDATES:
                 tensor.fill_(int(files[0].metadata()[UPDATES]))
             else:
-                whole = torch.cat([file.get_tensor(key) for file in files]).reshape(tensor.shape)
+                whole = torch.cat([file.get_tensor(stored[key]) for file in files]).reshape(tensor.shape)
                 local(tensor).copy_(box(tensor).of(whole))
+
+
+def _keys_without_wrapper(keys: list[str]) -> dict[str, str]:
+    """The stored key for each of ours. Release 0.1 loaded Gemma's whole wrapper, and stored its towers too."""
+    parts = [key.partition(":") for key in keys]
+    names = without_wrapper(name for _, _, name in parts)
+    return {f"{kind}:{names[name]}": f"{kind}:{name}" for kind, _, name in parts if name in names}
 
 
 def _require_same_shapes(saved: Mapping[str, tuple[int, ...]], tensors: Mapping[str, Tensor]) -> None:

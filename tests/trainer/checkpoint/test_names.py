@@ -13,8 +13,10 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from forgeway.engine.lora import read_adapter, use_adapter
 from forgeway.engine.runners import choose_runner
+from forgeway.engine.vllm_command import vllm_command
 from forgeway.engine.weights import load_model
 from forgeway.hub import load_decoder
+from forgeway.settings import Settings
 from forgeway.trainer.checkpoint import folders, model_folder
 from forgeway.trainer.checkpoint.export import export_weights
 from forgeway.trainer.checkpoint.hf_files import AdapterFiles, ModelFiles
@@ -94,6 +96,13 @@ def test_unchanged_weights_are_written_exactly_as_they_were_published(tmp_path, 
     torch.testing.assert_close(written(base, tmp_path / "v"), stored_tensors(base), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(("family", "is_told"), [("mistral3", True), ("llama", False)])
+def test_vllm_is_told_to_read_the_files_that_the_trainer_reads_where_it_would_prefer_others(tmp_path, family, is_told):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": family}))
+    command = vllm_command(Settings(model=str(tmp_path)), host="127.0.0.1", port=8000)
+    assert ("--config-format hf --load-format hf" in str(command)) == is_told
+
+
 def test_a_tied_head_that_the_checkpoint_stores_is_written_anew(tmp_path):
     base = save_published(tmp_path / "base", "qwen3")
     tensors = {key: tensor.clone() for key, tensor in stored_tensors(base).items()}
@@ -140,6 +149,22 @@ def test_an_adapter_that_was_saved_on_the_whole_wrapper_is_read_without_its_towe
     names = {f"base_model.model.{layer}.lora_{side}.default.weight" for layer in layers for side in "AB"}
     assert dict(AdapterFiles(config, base).read(tmp_path / "adapter")).keys() == names
     assert list(read_adapter(tmp_path / "adapter", load_model(base)).layers) == layers
+
+
+@pytest.mark.parametrize("rank", [2, pytest.param(0, marks=pytest.mark.slow)])
+def test_a_checkpoint_that_was_stored_with_its_wrapper_resumes_without_it(tiny_settings, tmp_path, rank):
+    """Release 0.1.0 stored Gemma's so."""
+    base = save_published(tmp_path / "base", "gemma3")
+    model = AutoModelForImageTextToText.from_pretrained(base)
+    if rank:
+        config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", init_lora_weights=False)
+        model = get_peft_model(model, config)
+    weights = {name: weight.data.mul_(0.5) for name, weight in model.named_parameters() if weight.requires_grad}
+    state = {f"{kind}:{name}": each.clone() for kind in ("weight", "mean", "square") for name, each in weights.items()}
+    (tmp_path / folders.STATE).mkdir()
+    save_file(state, tmp_path / folders.STATE / "rank-00000.safetensors", metadata={"updates": "1"})
+    settings = with_train(tiny_settings.model_copy(update={"model": base}), lora_rank=rank)
+    assert_gives(model, new_learner(settings, tmp_path).snapshot())
 
 
 @pytest.mark.parametrize("rank", [2, 0])
