@@ -6,6 +6,7 @@ Invariant: they are frozen, and hold no tensor and no database object, so every 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
+from pathlib import Path
 from typing import NamedTuple
 
 POLICY = "policy"
@@ -93,7 +94,7 @@ class Probe:
     ids: list[int]
     logprobs: list[float]
     base_logprobs: list[float]
-    """The logprobs under version 0, which reveal an engine that loads an adapter but does not apply it."""
+    """The base model's logprobs, which reveal an engine that loads an adapter but does not apply it."""
     canary_logprobs: list[float] | None = None
     """The logprobs under the adapter in the version's `CANARY_FOLDER`. None with full weights, and from release 0.1.0."""
     canary_logprobs_without: dict[str, list[float]] = field(default_factory=dict)
@@ -120,7 +121,7 @@ class VersionState(StrEnum):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Version:
-    """A set of weights. Version 0 is the base model and has no folder."""
+    """A set of weights. Version 0 is the base model, which has no folder, or else a copy of `train.init_from`."""
 
     version: int
     state: VersionState
@@ -132,3 +133,17 @@ class Version:
     probe: Probe | None
     checkpoint: bool = True
     """Whether its folder holds the optimizer's state too. If not, the trainer rebuilds that by replaying steps."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Source:
+    """The weights that `train.init_from` names. Of an adapter's folder, only `path` is known."""
+
+    path: Path | None
+    """None if they are a base model's."""
+    is_adapter: bool = True
+    experiment: str | None = None
+    version: int | None = None
+    model: str | None = None
+    tokenizer: str | None = None
+    probe: Probe | None = None

@@ -18,11 +18,12 @@ import torch
 from forgeway.errors import ForgewayError
 from forgeway.hub import load_decoder, load_tokenizer
 from forgeway.settings import Settings
-from forgeway.types import Probe
+from forgeway.types import Probe, Source
 
 from .canary import Canary, make_canary
 from .checkpoint import folders
 from .checkpoint.hf_files import AdapterFiles
+from .checkpoint.initial_weights import take_weights
 from .checkpoint.write import SavedModel, add_state, write_version
 from .draft import Draft
 from .loading.quantized_base import check_engines_can_swap
@@ -107,6 +108,22 @@ class Learner:
             if settings == self._settings:
                 raise
             raise StepFailed(f"its loss or its reference model cannot be loaded: {error}") from None
+
+    def start_from(self, source: Source, *, has_state: bool) -> str | None:
+        """Change the base model's weights to the source's, or say why that cannot be done. The moments stay at zero."""
+        assert source.path is not None
+        failure = None
+        try:
+            take_weights(self.policy.parameters, self.policy.files, source.path, is_adapter=source.is_adapter)
+        except ForgewayError as error:
+            failure = str(error)
+        if failure := next(filter(None, self._ranks.compute.gather(failure)), None):
+            return failure
+        if has_state:  # its FP32 weights have the small updates that bfloat16 files round away
+            with suppress(ValueError):
+                self.optimizer.read(source.path / folders.STATE)
+            self.optimizer.forget()
+        return None
 
     def context_length(self) -> float:
         return self.policy.context_length

@@ -22,6 +22,7 @@ from forgeway.up.children import report_error
 from .model.adapter import adapts_experts
 from .rank_calls import AllRanks
 from .ranks import Ranks
+from .start import make_start
 from .versions import Progress
 
 log = logging.getLogger(__name__)
@@ -84,6 +85,7 @@ async def lead(settings: Settings, job: Job, all_ranks: AllRanks) -> None:
                 lora_alpha=train.adapter_alpha,
                 lora_experts=adapts_experts(settings.model, train),
             )
+            await make_start(pool, lock, all_ranks, progress, fingerprint)
             await job(pool, lock, all_ranks, progress)
     await all_ranks.dismiss()
 

@@ -181,5 +181,5 @@ class VersionStore:
                 return
         raise ForgewayError(
             f"{problem}, and no earlier checkpoint is whole. Mount or restore that folder, "
-            "or start again from the base model with `forgeway rollback 0`"
+            "or go back to the experiment's start with `forgeway rollback 0`"
         )

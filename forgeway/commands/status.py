@@ -51,6 +51,7 @@ def _describe(facts: dict[str, Any]) -> str:
     processes = [f"{process['role']} ({process['host']}, {process['pid']})" for process in facts["processes"]]
     lines = [
         ("experiment", f"{facts['experiment']} ({facts['model'] or 'no model yet'})"),
+        *([("started from", _describe_start(facts["lineage"]))] if facts.get("lineage") else []),
         ("step", f"{facts['step']}{reward}"),
         ("version", f"{facts['version']} is live, {facts['newest_version']} is the newest"),
         (
@@ -64,3 +65,11 @@ def _describe(facts: dict[str, Any]) -> str:
         *(("warning", warning) for warning in facts["warnings"]),
     ]
     return "\n".join(f"{name:<13}{text}" for name, text in lines)
+
+
+def _describe_start(lineage: dict[str, Any]) -> str:
+    if not lineage["copied"]:
+        return f"{lineage['init_from']}, which is not yet copied"
+    if lineage["source_experiment"]:
+        return f"{lineage['source_experiment']}@{lineage['source_version']}"
+    return f"the adapter in {lineage['source_path']}"

@@ -159,9 +159,10 @@ def _refuse_adapter(source: str, setting: str) -> None:
         )
     if is_adapter:
         raise ForgewayError(
-            f"{source!r} is a LoRA adapter, and {setting} must be a whole model. Merge it into its base: in the "
-            "experiment that trained it, run `forgeway export weights --merge --to FOLDER`, or else use PEFT's "
-            "merge_and_unload. Then name that folder, in a new experiment"
+            f"{source!r} is a LoRA adapter, and {setting} must be a whole model. To train on from it, start a new "
+            "experiment with its base as `model` and its folder as train.init_from. To make a whole model of it, run "
+            "`forgeway export weights --merge --to FOLDER` in the experiment that trained it, or use PEFT's "
+            "merge_and_unload"
         )
 
 

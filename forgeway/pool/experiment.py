@@ -5,7 +5,10 @@ The window's lock is that row's lock. It is always taken before any other, so tr
 
 from ..errors import ForgewayError
 from .db import Database, Part, Transaction, transactional
-from .errors import NoExperiment, Superseded
+from .errors import NoExperiment, NotFound, Superseded
+
+_HAS_WEIGHTS = "EXISTS (SELECT FROM _versions WHERE version > 0 OR probe IS NOT NULL)"
+_ANOTHER_NAME = "set `experiment` to a new name to start another"
 
 
 class Experiment(Part):
@@ -23,10 +26,11 @@ class Experiment(Part):
 
         The first call or version fixes the model and tokenizer, and the first version fixes the adapter. Until then
         they may change, so that a first start with a wrong setting does not use up the experiment's name.
+        `train.init_from` is checked and recorded too, and its copy counts as a first version.
         """
         stored = await tx.one(
-            """SELECT model, tokenizer, lora_rank, lora_alpha, lora_experts, EXISTS (SELECT FROM _calls) AS called,
-                      EXISTS (SELECT FROM _versions WHERE version > 0) AS trained
+            f"""SELECT model, tokenizer, lora_rank, lora_alpha, lora_experts, EXISTS (SELECT FROM _calls) AS called,
+                      {_HAS_WEIGHTS} AS trained
                FROM _experiment FOR UPDATE"""
         )
         used = stored.called or stored.trained
@@ -39,8 +43,7 @@ class Experiment(Part):
         ):
             if is_fixed and old is not None and new is not None and old != new:
                 raise ForgewayError(
-                    f"this experiment was started with {name} {old!r}, not {new!r}; "
-                    "put that back, or set `experiment` to a new name to start another"
+                    f"this experiment was started with {name} {old!r}, not {new!r}; put that back, or {_ANOTHER_NAME}"
                 )
         await tx.run(
             """UPDATE _experiment
@@ -53,15 +56,14 @@ class Experiment(Part):
             alpha=lora_alpha,
             experts=lora_experts,
         )
+        if self._settings.train.init_from:
+            await _record_start(tx, self._settings.train.init_from)
 
     @transactional
     async def leaves_experts_alone(self, tx: Transaction) -> bool:
         """Whether the experiment must go on without an adapter on experts, whatever `train.lora_experts` says now."""
         return bool(
-            await tx.value(
-                """SELECT from_0_1 OR (lora_experts IS NOT TRUE AND EXISTS (SELECT FROM _versions WHERE version > 0))
-                   FROM _experiment"""
-            )
+            await tx.value(f"SELECT from_0_1 OR (lora_experts IS NOT TRUE AND {_HAS_WEIGHTS}) FROM _experiment")
         )
 
     @transactional
@@ -95,6 +97,54 @@ async def require_experiment(database: Database, experiment: str) -> None:
         if names:
             fix = f"set `experiment` (or --experiment) to one of: {', '.join(names)}"
         raise NoExperiment(f"the database has no experiment {experiment!r}; {fix}")
+
+
+async def _record_start(tx: Transaction, init_from: str) -> None:
+    """It may change until the trainer has copied the weights."""
+    copied = await tx.value("SELECT init_from FROM _start WHERE copied_at IS NOT NULL")
+    if copied is None:
+        await require_unused_start(tx)
+        await tx.run(
+            """INSERT INTO _start (init_from) VALUES (:init_from)
+               ON CONFLICT (one) DO UPDATE SET init_from = excluded.init_from, problem = NULL
+               WHERE _start.init_from <> excluded.init_from""",
+            init_from=init_from,
+        )
+    elif copied != init_from:
+        raise ForgewayError(
+            f"this experiment was started with train.init_from {copied!r}, not {init_from!r}; "
+            f"put that back or remove it, or {_ANOTHER_NAME}"
+        )
+
+
+async def require_unused_start(tx: Transaction) -> None:
+    """Imported calls and an upstream's were not sampled from version 0, so they do not count."""
+    sampled = "EXISTS (SELECT FROM _calls WHERE excluded IS NULL OR excluded NOT IN ('imported', 'upstream'))"
+    if await tx.value(f"SELECT {_HAS_WEIGHTS} OR {sampled}"):
+        raise ForgewayError(
+            "this experiment has already started from the base model, so train.init_from cannot apply to it; "
+            f"remove that setting, or {_ANOTHER_NAME}"
+        )
+
+
+async def list_experiments(tx: Transaction) -> list[str]:
+    """The experiments in this database that our role may read, newest first."""
+    schemas = await tx.column(
+        """SELECT nspname FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+           WHERE relname = '_experiment' AND has_schema_privilege(n.oid, 'USAGE') AND has_table_privilege(c.oid, 'SELECT')
+           ORDER BY c.oid DESC"""
+    )
+    return [experiment_name(schema) for schema in schemas]
+
+
+async def enter_experiment(tx: Transaction, experiment: str | None) -> None:
+    """Make the rest of the transaction read another experiment of this database."""
+    if experiment is None:
+        return
+    if experiment not in (names := await list_experiments(tx)):
+        raise NotFound(f"this database has no experiment {experiment!r}; its newest are: {', '.join(names[:10])}")
+    schema = "public" if experiment == "default" else experiment
+    await tx.run("SELECT set_config('search_path', quote_ident(:schema), true)", schema=schema)
 
 
 def experiment_name(schema: str) -> str:

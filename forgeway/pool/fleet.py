@@ -26,7 +26,8 @@ _READ = """
            ARRAY(SELECT claim FROM _leases WHERE process_id <> $1 AND expires_at > now()) AS leases,
            ARRAY(SELECT (version, state) FROM _versions WHERE version > live.version AND state <> 'abandoned'
                  ORDER BY version DESC) AS unreleased,
-           (SELECT lora_rank FROM _versions WHERE probe IS NOT NULL ORDER BY version DESC LIMIT 1) AS lora_rank
+           (SELECT lora_rank FROM _versions WHERE probe IS NOT NULL ORDER BY version DESC LIMIT 1) AS lora_rank,
+           (SELECT copied_at IS NOT NULL FROM _start) AS start_copied
     FROM _versions live, _experiment, _fleet WHERE live.state = 'live'
 """
 
@@ -44,6 +45,8 @@ class FleetState:
     """The versions past the live one, newest first, with their states."""
     lora_rank: int | None
     """None until a version has been trained."""
+    start_copied: bool | None
+    """Whether version 0 has the weights of `train.init_from` yet. None if it is the base model."""
 
 
 class FleetSession:

@@ -163,7 +163,7 @@ class Versions(Part):
         cleared = await tx.column(
             f"""WITH old AS (
                    SELECT version FROM _versions v
-                   WHERE path IS NOT NULL AND version <= (SELECT max(version) FROM _versions) - :keep
+                   WHERE path IS NOT NULL AND version > 0 AND version <= (SELECT max(version) FROM _versions) - :keep
                        AND NOT coalesce(step % CAST(:every AS integer) = 0, false)
                        AND (state = 'abandoned' OR version < (SELECT version FROM _versions WHERE state = 'live'))
                        AND NOT EXISTS (SELECT FROM _leases WHERE v.version = ANY(versions) AND expires_at > now())

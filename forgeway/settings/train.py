@@ -27,6 +27,8 @@ class TrainSettings(Section):
     """AdamW's weight decay, on every trained weight."""
     max_grad_norm: float = Field(default=1.0, gt=0)
     """A gradient with a larger norm is scaled down to this one."""
+    init_from: str | None = Field(default=None, min_length=1, pattern=r"^[^\x00]*$")
+    """A new experiment's version 0: another's version, as `other@12`, or an adapter's folder. Absent: the base model."""
     lora_rank: int = Field(default=16, ge=0)
     """The rank of the LoRA adapter; 0 trains the full weights."""
     lora_alpha: int | None = Field(default=None, ge=1, lt=2**31)

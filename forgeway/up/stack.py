@@ -96,7 +96,7 @@ class Stack:
             return None
 
     def start(self, commands: list[str]) -> None:
-        environment = {**os.environ, **as_environment(self.settings), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+        environment = _environment(self.settings)
         if "engine" in commands and "trainer" in commands:
             # The two share the cores. Threads that spin while they wait would take them from the other's work.
             environment.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -113,12 +113,22 @@ class Stack:
             if health is None or (status := self._status()) is None:
                 continue
             trainer_running = any(process["role"] == "trainer" for process in status["processes"])
+            if status["lineage"] and not status["lineage"]["copied"]:
+                if not trainer_running and "trainer" not in self.children:
+                    self._copy_start()
+                continue
             trainer_ready = trainer_running or self._training_done or "trainer" not in self.children
             self._ready = health.is_success and trainer_ready
             if not health.is_success and "engine" not in self.children:
                 unhealthy_since = unhealthy_since or time.monotonic()
                 if time.monotonic() - unhealthy_since > ENGINE_SECONDS:
                     raise ForgewayError(status["waiting_for"])
+
+    def _copy_start(self) -> None:
+        """Only a trainer can make version 0 from `train.init_from`. This one takes no step, and then exits."""
+        no_steps = self.settings.model_copy(update={"train": self.settings.train.model_copy(update={"max_steps": 0})})
+        self.children["trainer"] = Child("trainer", _environment(no_steps), self.settings.logs_dir)
+        self._training_done = True
 
     def stop(self) -> None:
         """The engine goes last, as the gateway's calls in flight still need it."""
@@ -163,6 +173,10 @@ def running(
             stack.start(commands)
             stack.wait_until_ready()
         yield stack
+
+
+def _environment(settings: Settings) -> dict[str, str]:
+    return {**os.environ, **as_environment(settings), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
 
 def _with_engine_port(settings: Settings) -> Settings:

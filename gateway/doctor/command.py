@@ -143,7 +143,7 @@ async def _check_database(settings: Settings, report: Report) -> Version | None:
     try:
         async with open_pool(settings, create=False) as pool:
             live, newest = await pool.versions.live(), await pool.versions.newest()
-            report.trained = newest.version > 0
+            report.trained = newest.version > 0 or newest.probe is not None
             report.from_0_1 = await pool.experiment.is_from_0_1()
             report.add("database", "ok", f"{pool.address} answers; version {live.version} is live")
             if newest.state == VersionState.FAILED:

@@ -30,6 +30,7 @@ GRACE_SECONDS = 0.5
 """A version stays loaded this long after its last lease: a gateway that has just read it as live is about to lease it."""
 STRAGGLER_SECONDS = 10.0
 """Once one engine has an adapter, the others are waited for this long. A late one gets no calls until it has it."""
+_AWAITING_START = "the trainer to copy the weights of train.init_from"
 
 
 class Leader:
@@ -51,6 +52,7 @@ class Leader:
         self._last_unserved_at = 0.0
         self._published_at = 0.0
         self._full_weights = False
+        self._start_copied: bool | None = None
 
     async def stop(self) -> None:
         for task in self._tasks.values():
@@ -65,11 +67,14 @@ class Leader:
         release = swap_order.next_release(state.unreleased, automatic=automatic)
         promoted = release is not None and release.state == VersionState.PROMOTED
         leased = {version for lease in leases for version in lease.versions}
-        await self._read_versions({state.live, release.version if release else state.live, *leased})
+        if state.start_copied != self._start_copied:  # version 0 is no longer what was read before
+            self._start_copied, self._wanted, self._wanted_until = state.start_copied, {}, {}
+        if self._start_copied is not False:
+            await self._read_versions({state.live, release.version if release else state.live, *leased})
 
         self._update_reconcilers(roles, state)
         for url, reconciler in self._reconcilers.items():
-            reconciler.want(self._wanted, live=state.live, prefix=state.prefix, full=self._full_weights)
+            reconciler.want(self._wanted, state, full=self._full_weights)
             reconciler.leases = leases
             reconciler.watchdog.observe(
                 calls=sum(lease.calls.get(url, 0) for lease in leases),
@@ -105,6 +110,8 @@ class Leader:
         # A version can be pruned after a gateway has checked it and before it is leased. Its calls must not wait forever.
         pruned = dict.fromkeys(self._wanted_until.keys() - self._wanted.keys(), "its folder has been pruned")
         statuses = {url: reconciler.status() for url, reconciler in self._reconcilers.items()}
+        if self._start_copied is False:
+            return {url: replace(status, serves={}, waiting_for=_AWAITING_START) for url, status in statuses.items()}
         return {url: replace(status, refused=status.refused | pruned) for url, status in statuses.items()}
 
     async def _read_versions(self, numbers: set[int]) -> None:
@@ -161,7 +168,7 @@ class Leader:
         engines = [
             swap_order.EngineWeights(
                 url=url,
-                version=reconciler.weights,
+                version=reconciler.full_version,
                 seconds_held=time.monotonic() - reconciler.swapped_at,
                 refuses={version for version in self._wanted if not reconciler.may_try(version)},
             )

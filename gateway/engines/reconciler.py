@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from forgeway.pool import FleetState
 from forgeway.settings import Settings
 from forgeway.types import Probe, Version
 from forgeway.up.children import has_parent
@@ -30,6 +31,8 @@ from .watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 
+NO_VERSION = -1
+"""Stands for the base model in an experiment whose version 0 has other weights. It is never served."""
 CHECK_SECONDS = 1.0
 PROBE_SECONDS = 5.0
 """The base model is served after this long, even if the probes have not been answered."""
@@ -57,6 +60,7 @@ class EngineReconciler:
         self._live = 0
         self._prefix = ""
         self._full_weights = False
+        self._starts_from_base = True
         self._problem: str | None = None
         self._waiting_for: str | None = None
         self.watchdog = Watchdog(client, settings.engine.hang_seconds, self._is_built_in)
@@ -89,10 +93,11 @@ class EngineReconciler:
         """The version of its full weights; None if they are unknown or unverified."""
         self.swapping_to: Version | None = None
 
-    def want(self, versions: dict[int, Version], *, live: int, prefix: str, full: bool) -> None:
-        if (versions.keys(), live, full) != (self._wanted.keys(), self._live, self._full_weights):
+    def want(self, versions: dict[int, Version], state: FleetState, *, full: bool) -> None:
+        if (versions.keys(), state.live, full) != (self._wanted.keys(), self._live, self._full_weights):
             self._wake.set()
-        self._wanted, self._live, self._prefix, self._full_weights = versions, live, prefix, full
+        self._wanted, self._live, self._prefix, self._full_weights = versions, state.live, state.prefix, full
+        self._starts_from_base = state.start_copied is None
 
     def swap_to(self, version: Version, *, keep_replies: bool) -> None:
         """With `keep_replies`, running replies go on with the new weights, if the engine can say from which token."""
@@ -111,6 +116,12 @@ class EngineReconciler:
     def allow_retry(self, version: int) -> None:
         self._refused.pop(version, None)
         self._wake.set()
+
+    @property
+    def full_version(self) -> int | None:
+        """The version that its full weights are, as in `weights`, or `NO_VERSION`."""
+        holds_base = self.weights == 0 and not str(self._label).startswith(LABEL_PREFIX)
+        return NO_VERSION if holds_base and not self._starts_from_base else self.weights
 
     @property
     def probed(self) -> bool:
@@ -153,7 +164,7 @@ class EngineReconciler:
 
     def _serves(self, base: str) -> dict[int, ServedVersion]:
         """A version with no probe has not been trained, so the base model serves it."""
-        models = {} if self.weights is None else {self.weights: base}
+        models = {} if self.full_version is None or self.full_version == NO_VERSION else {self.full_version: base}
         if self.weights is not None and not self._full_weights:
             models |= {number: base for number, version in self._wanted.items() if version.probe is None}
             models |= {number: version.name for number, version in self._adapters.items() if number in self._wanted}

@@ -21,8 +21,9 @@ from forgeway.lora.expert_files import is_expert_factor
 from forgeway.types import Version
 
 from . import folders
-from .hf_files import AdapterFiles, ModelFiles, Update
+from .hf_files import AdapterFiles, ModelFiles
 from .model_folder import copy_companion_files, read_config, write_model
+from .peft_folder import Update, read_updates
 
 _NOT_FOR_PEFT = "PEFT would load it without its experts, so for PEFT or transformers, export again with --merge"
 
@@ -59,17 +60,23 @@ def _write(model: str, version: Version, folder: Path, merge: bool, dtype: torch
         _write_merged(Checkpoint(model), {}, folder, dtype)
     elif not version.lora_rank:
         _write_full_weights(model, Path(version.path), folder)
+    elif merge:
+        base = Checkpoint(model)
+        _write_merged(base, read_updates(Path(version.path), base.skeleton), folder, dtype)
     else:
-        files = AdapterFiles(LoraConfig.from_pretrained(version.path), model)
-        if not merge:
-            weights = dict(files.read(Path(version.path)))
-            files.write(folder, weights.items())
-            load_tokenizer(model).save_pretrained(folder)
-            if files.expert_form and not files.expert_form.loads_in_peft and any(map(is_expert_factor, weights)):
-                return f"an adapter for {model} in vLLM's form. {_NOT_FOR_PEFT}"
-            return f"a PEFT adapter for {model}"
-        _write_merged(files.checkpoint, files.updates(Path(version.path)), folder, dtype)
+        return _write_adapter(model, Path(version.path), folder)
     return "a Hugging Face model"
+
+
+def _write_adapter(model: str, version: Path, folder: Path) -> str:
+    """It is written anew and not copied, because release 0.1.0 stored names that vLLM ignores in a wrapper."""
+    files = AdapterFiles(LoraConfig.from_pretrained(str(version)), model)
+    weights = dict(files.read(version))
+    files.write(folder, weights.items())
+    load_tokenizer(model).save_pretrained(folder)
+    if files.expert_form and not files.expert_form.loads_in_peft and any(map(is_expert_factor, weights)):
+        return f"an adapter for {model} in vLLM's form. {_NOT_FOR_PEFT}"
+    return f"a PEFT adapter for {model}"
 
 
 def _write_merged(base: Checkpoint, updates: Mapping[str, Update], folder: Path, dtype: torch.dtype) -> None:

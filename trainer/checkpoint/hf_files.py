@@ -7,31 +7,23 @@ Invariants:
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from peft import LoraConfig
 from peft.tuners.tuners_utils import check_target_module_exists
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 
-from forgeway.errors import ForgewayError
-from forgeway.hub.checkpoint import Checkpoint, Weights, adapter_names
+from forgeway.hub.checkpoint import Checkpoint, Weights
 from forgeway.hub.wrappers import PEFT_PREFIX
-from forgeway.lora.expert_files import file_tensors, is_expert_factor, naming_experts, take_experts
-from forgeway.lora.experts import PROJECTIONS, Factors, weight_update
+from forgeway.lora.expert_files import file_tensors, is_expert_factor, naming_experts
 from forgeway.lora.families import load_family
 
 from .model_folder import write_model
-
-Update = Callable[[], Tensor]
-"""Computes what an adapter adds to one weight."""
-
-_ADAPTER_FILE = "adapter_model.safetensors"
+from .peft_folder import ADAPTER_FILE, read_factors
 
 
 class AdapterFiles:
@@ -62,52 +54,23 @@ class AdapterFiles:
             else:
                 tensors[name.removesuffix(".default.weight") + ".weight"] = weight
         stored = {self.checkpoint.adapter_key(name): tensor for name, tensor in tensors.items()}
-        save_file(stored, folder / _ADAPTER_FILE, metadata={"format": "pt"})
+        save_file(stored, folder / ADAPTER_FILE, metadata={"format": "pt"})
         config.save_pretrained(str(folder))
 
     def read(self, folder: Path) -> Iterator[tuple[str, Tensor]]:
-        experts, linear = self._read(folder)
-        for name, weight in linear.items():
-            yield name.removesuffix(".weight") + ".default.weight", weight
+        """An adapter of another scale is given in this one's."""
+        experts, layers = read_factors(folder, self.checkpoint.skeleton, self.scale)
+        for module, factors in layers.items():
+            yield from ((f"{PEFT_PREFIX}{module}.{name}.default.weight", factor) for name, factor in factors.items())
         for module, factors in experts.items():
             yield from ((f"{PEFT_PREFIX}{module}.{name}", factor) for name, factor in factors.items())
-
-    def updates(self, folder: Path) -> dict[str, Update]:
-        """By the name of each weight of the decoder that the adapter in this folder changes."""
-        experts, weights = self._read(folder)
-        updates: dict[str, Update] = {
-            f"{module}.{projection}": partial(
-                weight_update, self.checkpoint.skeleton.get_submodule(module), factors, self.scale, projection
-            )
-            for module, factors in experts.items()
-            for projection in PROJECTIONS
-        }
-        for name, lora_a in weights.items():
-            if ".lora_A." in name:
-                layer = name.removeprefix(PEFT_PREFIX).partition(".lora_A.")[0]
-                lora_b = weights[name.replace(".lora_A.", ".lora_B.")] * self.scale
-                if isinstance(self.checkpoint.skeleton.get_submodule(layer), Conv1D):
-                    updates[f"{layer}.weight"] = partial(Tensor.matmul, lora_a.T, lora_b.T)
-                else:
-                    updates[f"{layer}.weight"] = partial(Tensor.matmul, lora_b, lora_a)
-        return updates
-
-    def _read(self, folder: Path) -> tuple[dict[str, Factors], dict[str, Tensor]]:
-        """The experts' factors, and the linear layers' tensors."""
-        stored, decoder = load_file(folder / _ADAPTER_FILE), self.checkpoint.skeleton
-        try:
-            return take_experts({name: stored[key] for key, name in adapter_names(decoder, stored).items()}, decoder)
-        except ValueError as error:
-            raise ForgewayError(
-                f"cannot use the adapter in {folder}: {error}; use the model that it was trained on"
-            ) from None
 
 
 class ModelFiles:
     """A Hugging Face folder, in the types that the decoder was loaded in."""
 
     def __init__(self, decoder: PreTrainedModel, source: str) -> None:
-        self._checkpoint = Checkpoint(source)
+        self.checkpoint = Checkpoint(source)
         self._dtype = decoder.dtype
         self._dtypes = {name: weight.dtype for name, weight in decoder.named_parameters()}
         names_of: dict[Tensor, list[str]] = defaultdict(list)
@@ -118,7 +81,7 @@ class ModelFiles:
 
     def write(self, folder: Path, weights: Weights) -> None:
         cast = ((alias, weight.to(self._dtypes[name])) for name, weight in weights for alias in self._stored_as(name))
-        write_model(folder, self._checkpoint, cast, self._dtype)
+        write_model(folder, self.checkpoint, cast, self._dtype)
 
     def read(self, folder: Path) -> Iterator[tuple[str, Tensor]]:
         first_names = {alias: name for name, aliases in self._tied.items() for alias in aliases}
@@ -130,7 +93,7 @@ class ModelFiles:
 
     def _stored_as(self, name: str) -> list[str]:
         if name in self._tied:
-            return [alias for alias in self._tied[name] if self._checkpoint.holds(alias)]
+            return [alias for alias in self._tied[name] if self.checkpoint.holds(alias)]
         return [name]
 
 

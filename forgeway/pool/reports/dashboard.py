@@ -8,7 +8,7 @@ from ... import jsontext
 from ..db import Part, Record, Transaction, transactional
 from ..episodes import EPISODE_ID
 from ..errors import NotFound
-from ..experiment import experiment_name
+from ..experiment import enter_experiment, list_experiments
 from .evaluations import IS_EVALUATION, evaluated_versions, summarize
 from .records import find_episode, find_group, read_calls
 from .step_settings import SettingValue, settings_history
@@ -103,7 +103,7 @@ class Dashboard(Part):
     @transactional
     async def curves(self, tx: Transaction, experiment: str | None = None) -> Record:
         """The steps and evaluations of this or another experiment. A long run is sampled evenly, from first to last."""
-        await _enter(tx, experiment)
+        await enter_experiment(tx, experiment)
         last = await tx.value("SELECT coalesce(max(step), 0) FROM _steps")
         steps = await tx.all(
             "SELECT step, metrics FROM _steps WHERE step = ANY(:steps) ORDER BY step",
@@ -113,7 +113,7 @@ class Dashboard(Part):
 
     @transactional
     async def settings(self, tx: Transaction, experiment: str | None = None) -> dict[str, list[SettingValue]]:
-        await _enter(tx, experiment)
+        await enter_experiment(tx, experiment)
         return await settings_history(tx)
 
     @transactional
@@ -122,7 +122,7 @@ class Dashboard(Part):
 
     @transactional
     async def experiments(self, tx: Transaction) -> list[str]:
-        return await _list_experiments(tx)
+        return await list_experiments(tx)
 
     @transactional
     async def window(self, tx: Transaction, head: int) -> list[Record]:
@@ -184,29 +184,9 @@ class Dashboard(Part):
         )
 
 
-async def _enter(tx: Transaction, experiment: str | None) -> None:
-    """Make the rest of the transaction read another experiment of this database."""
-    if experiment is None:
-        return
-    if experiment not in await _list_experiments(tx):
-        raise NotFound(f"this database has no experiment {experiment!r}")
-    schema = "public" if experiment == "default" else experiment
-    await tx.run("SELECT set_config('search_path', quote_ident(:schema), true)", schema=schema)
-
-
 async def _evaluations(tx: Transaction) -> list[Record]:
     versions = list(await evaluated_versions(tx))
     return await summarize(tx, [versions[at] for at in _evenly_spaced(range(len(versions)), MAX_EVALUATIONS)])
-
-
-async def _list_experiments(tx: Transaction) -> list[str]:
-    """The experiments in this database that our role may read, newest first."""
-    schemas = await tx.column(
-        """SELECT nspname FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
-           WHERE relname = '_experiment' AND has_schema_privilege(n.oid, 'USAGE') AND has_table_privilege(c.oid, 'SELECT')
-           ORDER BY c.oid DESC"""
-    )
-    return [experiment_name(schema) for schema in schemas]
 
 
 def _evenly_spaced(items: range, limit: int) -> list[int]:

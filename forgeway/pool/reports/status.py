@@ -10,6 +10,7 @@ from ..experiment import at_step_limit
 from ..processes import SILENT_SECONDS
 from ..window import rules
 from ..window.queue import count_unpublished, read_queue
+from ..window.start import read_lineage
 from .disk_space import disk_warnings
 from .exclusions import count_recent, exclusion_warnings, recent_two_models
 
@@ -38,6 +39,7 @@ class Status(Part):
         shape = {"capacity": self._settings.window.capacity, "fraction": self._settings.window.fraction}
         shape |= next((one.report["window"] for one in processes if "window" in one.report), {})
         width = rules.width(int(shape["capacity"]), shape["fraction"])
+        lineage = await read_lineage(tx)
         excluded = await count_recent(tx)
         full_disk = self._database.full_disk()
         trainer: Record = next((one.report for one in processes if one.role == "trainer"), {})
@@ -45,13 +47,14 @@ class Status(Part):
         return {
             "experiment": self._settings.experiment,
             "model": facts.model,
+            "lineage": lineage,
             "version": facts.version,
             "newest_version": facts.newest_version,
             "step": facts.step,
             "head": queue.head,
             "waiting_for": f"room: {full_disk}"
             if full_disk
-            else await _waiting_for(tx, queue, facts, processes, width),
+            else await _waiting_for(tx, queue, facts, processes, width, lineage),
             "window": {
                 "capacity": shape["capacity"],
                 "width": width,
@@ -72,8 +75,16 @@ class Status(Part):
 
 
 async def _waiting_for(
-    tx: Transaction, queue: rules.Queue, facts: Row[Any], processes: Sequence[Row[Any]], width: int
+    tx: Transaction,
+    queue: rules.Queue,
+    facts: Row[Any],
+    processes: Sequence[Row[Any]],
+    width: int,
+    lineage: Record | None,
 ) -> str:
+    if lineage and not lineage["copied"] and not any(one.role == "trainer" for one in processes):
+        why = lineage["problem"] or "none is running; start `forgeway trainer`"
+        return f"a trainer to copy the weights of {lineage['init_from']}: {why}"
     if problem := next((one.report["problem"] for one in processes if one.report.get("problem")), None):
         return str(problem)
     if calls_wait := next((one.report["waiting_for"] for one in processes if one.report.get("waiting_for")), None):

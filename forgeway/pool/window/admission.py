@@ -56,6 +56,8 @@ class Admission(Part):
             return known
         if request.split == "eval":
             return await self._open(tx, request, idempotency_key, position=None)
+        if await tx.value("SELECT copied_at IS NULL FROM _start"):  # no call can be served yet
+            return None
         if not await tx.value("SELECT gathered_last FROM _experiment"):
             await self._enqueue_oldest_gathered(tx)
         if not rules.may_admit(await read_queue(tx), self._settings.window.capacity):

@@ -18,6 +18,7 @@ from ..db import Transaction, retried
 from ..experiment import lock_window
 from ..processes import SILENT_SECONDS, Processes, Report, write_report
 from .batches import Window
+from .start import Start
 from .steps import Steps
 
 
@@ -27,6 +28,7 @@ class TrainerLock:
 
     window: Window
     steps: Steps
+    start: Start
 
 
 class Trainers(Processes):
@@ -35,7 +37,7 @@ class Trainers(Processes):
         """Be the trainer while the block runs. `status` shows `doing` from the report as "the trainer, which is …"."""
         context = replace(self._context, trainer_epoch=await self._acquire())
         async with self.reporting("trainer", report):
-            yield TrainerLock(Window(context), Steps(context))
+            yield TrainerLock(Window(context), Steps(context), Start(context))
 
     @retried
     async def _acquire(self) -> int:

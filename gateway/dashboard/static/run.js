@@ -56,8 +56,13 @@ function howFar({ episodes, open, tasks, planned_tasks }) {
   return tasks < planned_tasks ? `${tasks} of ${count(planned_tasks, "task")} begun` : `${episodes} of ${count(episodes + open, "episode")} scored`;
 }
 
+function startedFrom({ init_from, copied, source_experiment, source_version, source_path }) {
+  if (!copied) return `to start from ${init_from}`;
+  return `started from ${source_experiment ? `${source_experiment}@${source_version}` : source_path}`;
+}
+
 function summary(live, evaluations) {
-  return heading(live.experiment, live.model, {
+  return heading(live.experiment, live.lineage ? `${live.model}, ${startedFrom(live.lineage)}` : live.model, {
     Step: number(live.step),
     "Live version": number(live.version),
     Reward: number(live.metrics?.reward_mean, 4),
