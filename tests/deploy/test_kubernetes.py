@@ -114,3 +114,13 @@ def test_the_model_fits_the_cards_and_the_memory_that_the_manifests_ask_for(tmp_
         context=engine_flag("--max-model-len"),
     )
     assert {finding.result for finding in plan(settings, cluster)} == {"ok"}
+
+
+def test_the_guides_kubectl_commands_name_what_the_manifests_create():
+    lines = re.findall(r"^kubectl .*", (ROOT / "docs/guides/kubernetes.md").read_text(), re.MULTILINE)
+    commands = "\n".join(lines)
+    assert set(re.findall(r"namespace (\S+)", commands)) == {KUSTOMIZATION["namespace"]}
+    assert re.findall(r"--kustomize (\S+)", commands) == [FOLDER.name]
+    assert set(re.findall(r"app=(\w+)", commands)) <= set(WORKLOADS)
+    named = set(re.findall(r"(deployment|statefulset)/(\w+)", commands))
+    assert named and named <= {(kind.lower(), name) for kind, name in RESOURCES}

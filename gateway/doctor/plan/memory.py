@@ -111,8 +111,8 @@ def trainer_memory(models: Models, settings: Settings, cards: int, context: int)
     tokens = context / train.context_parallel
     working = tokens * max(tiled_values(policy, layer) for layer in policy.layers)
     working += min(tokens, MLP_TILE) * max(_mlp_values(policy, layer) for layer in policy.layers)
-    # Several ranks each read only their shard of the weights, but each makes the whole adapter.
-    loading = 4 * _adapter_parameters(models, settings) + (size * policy.parameters if cards == 1 else 0)
+    # Several ranks each read only their shard of the weights, and make only their shard of the experts' adapter.
+    loading = 4 * _adapter_parameters(models, settings) + size * policy.parameters if cards == 1 else 0
     return TrainerMemory(
         state=(size * frozen + 16 * trained) / cards,
         buffers=_buffer_bytes(models, settings, cards),

@@ -145,7 +145,8 @@ def test_each_fix_that_is_named_for_the_trainer_makes_the_run_fit(findings, mode
         (QWEN_8B, Cluster(engine=h100(1), engine_share=0.27), {}, "engine", "shorten --context"),
         (QWEN_8B, Cluster(trainer=h100(1)), {"gpu_memory_fraction": 0.2}, "trainer", "a card has 16.0 GiB"),
         (QWEN_8B, Cluster(trainer=h100(8), host_memory=8 * GIB), {"lora_rank": 0}, "host", "use 16 cards"),
-        (MINIMAX, Cluster(trainer=h100(32), host_memory=8 * GIB, context=1024), {}, "host", "hosts with more memory"),
+        (QWEN_8B, Cluster(trainer=h100(1), host_memory=8 * GIB), {}, "host", "use 2 cards"),
+        (MINIMAX, Cluster(trainer=h100(32), host_memory=1024, context=1024), {}, "host", "hosts with more memory"),
         (
             MINIMAX,
             Cluster(engine=h100(16), context=1024),
@@ -206,8 +207,18 @@ def test_cards_are_read_as_people_write_them(text):
 
 def doctor(*arguments):
     app = typer.Typer()
-    app.command()(command.doctor)
+    app.command("doctor")(command.doctor)
     return CliRunner().invoke(app, arguments)
+
+
+def test_one_card_is_planned_with_each_sides_share_of_it(tmp_path):
+    result = doctor(
+        *("--model", save_config(QWEN_8B, tmp_path), "--context", "8192", "--host-memory", "32"),
+        *("--engine-gpus", "1x80", "--engine-memory-fraction", "0.4"),
+        *("--trainer-gpus", "1x80", "--set", "train.gpu_memory_fraction=0.55"),
+    )
+    assert result.exit_code == 0, result.output
+    assert re.findall(r"a card has (\S+) GiB", result.stdout) == ["32.0", "44.0"]
 
 
 def test_the_manuals_example_prints_what_the_manual_shows_and_fails(tmp_path):
