@@ -3,6 +3,7 @@
 `rates.py` chose each loss's learning rate. The teacher is the arm `cispo-lag1`, trained on a seed that is not reported.
 """
 
+import shutil
 from argparse import Namespace
 from pathlib import Path
 from statistics import fmean
@@ -24,12 +25,18 @@ ARMS = {
     "ppo-lag8": PPO | LAG_8,
     "distill": CISPO | LAG_1 | {"train.reference_model": str(TEACHER), "train.kl_weight": 1.0},
 }
+COMPARISONS = {
+    "lag 1": (RL_ALONE, "ppo-lag1"),
+    "lag 8": ("cispo-lag8", "ppo-lag8"),
+    "a teacher": (RL_ALONE, "distill"),
+}
 GROUPS_PER_POINT = 8
 
 
 def train_teacher(settings, seed, options):
     with lab(settings, seed) as forge:
         figures = needle.train_and_evaluate(forge, seed, options)
+        shutil.rmtree(TEACHER, ignore_errors=True)  # an earlier study's teacher
         forge.command("export", "weights", "--merge", "--to", TEACHER)
     return figures
 
@@ -89,16 +96,17 @@ def draw_curves(results, path):
         size = run["design"]["arm"]["window.group_size"]
         return [(size * groups, 100 * success) for groups, success in block_means(run["rewards"], GROUPS_PER_POINT)]
 
-    def panel(title, *arms):
-        curves = {arm: [points(run) for run in results[arm].values()] for arm in arms if arm in results}
-        return f"Success in training (%): {title}", "episodes", curves
-
     panels = [
-        panel("lag 1", RL_ALONE, "ppo-lag1"),
-        panel("lag 8", "cispo-lag8", "ppo-lag8"),
-        panel("a teacher", RL_ALONE, "distill"),
+        (
+            f"Success in training (%): {title}",
+            "episodes",
+            {arm: list(map(points, results[arm].values())) for arm in arms},
+        )
+        for title, arms in COMPARISONS.items()
+        if set(arms) <= set(results)
     ]
-    draw(path, panels)
+    if panels:
+        draw(path, panels)
 
 
 if __name__ == "__main__":
