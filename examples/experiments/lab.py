@@ -97,7 +97,7 @@ def lab(settings, seed):
     """Runs `forgeway up` in a temporary folder. `settings` has dotted keys, as `--set` does."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder).chmod(0o755)  # for root, Postgres runs as another user
-        own = {"home": f"{folder}/home", "gateway.port": _free_port(), "train.seed": seed}
+        own = {"home": f"{folder}/home", "gateway.port": _free_port(), "engine.port": _free_port(), "train.seed": seed}
         settings = DEFAULTS | settings | own
         config = Path(folder, "forgeway.toml")
         config.write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in settings.items()))

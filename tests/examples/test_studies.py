@@ -1,5 +1,7 @@
 """The studies in examples/experiments: how they resume, how they score, and the figures that they report."""
 
+import runpy
+import shutil
 import subprocess
 import sys
 from argparse import Namespace
@@ -92,6 +94,16 @@ def test_the_windows_figures_agree_with_ones_worked_out_by_hand(script):
     }
     assert (window.steps_per_minute(run), window.idle_share(run)) == (3, 0.75)
     assert [window.long_share(run, step) for step in (1, 2)] == [0, 0.25]
+
+
+@pytest.mark.parametrize("name", ["losses", "rates", "window"])
+def test_the_page_has_the_tables_that_the_saved_results_give(script, monkeypatch, capsys, tmp_path, name):
+    shutil.copytree(ROOT / "docs/studies", tmp_path, dirs_exist_ok=True)
+    monkeypatch.setattr(sys, "argv", [name, "--results", str(tmp_path), "--report"])
+    runpy.run_path(SCRIPTS / f"{name}.py", run_name="__main__")
+    tables = [block.strip() for block in capsys.readouterr().out.split("\n\n") if block.startswith("|")]
+    assert tables
+    assert [table for table in tables if table not in (ROOT / "docs/studies.md").read_text()] == []
 
 
 @pytest.mark.slow
