@@ -55,7 +55,6 @@ def score_with_top(scorer: Scorer, part: Forest, masks: Masks | None = None) -> 
 class Draft:
     def __init__(self, source: str, policy: TrainedModel, train: TrainSettings, ranks: Ranks) -> None:
         self._source = source
-        self._learning_rate = train.draft_learning_rate
         own = {"lora_rank": 0, "compile": False, "routing_replay": False, "expert_parallel": 1}
         full_weights = train.model_copy(update=own)
         load = partial(load_decoder, setting="train.draft_model")
@@ -92,10 +91,10 @@ class Draft:
             divergence, overlap = self.model.scorer.map_logits(part, compare).sum(0) / tokens
         return divergence, {"draft_kl": divergence.detach(), "draft_acceptance": overlap.detach()}
 
-    def update(self) -> None:
+    def update(self, learning_rate: float) -> None:
         """A draft only saves time, so a gradient that cannot be applied does not hold the policy back."""
         grad_norm = self.optimizer.grad_norm()
         if 0 < grad_norm < math.inf:
-            self.optimizer.step(self._learning_rate, grad_norm)
+            self.optimizer.step(learning_rate, grad_norm)
         elif grad_norm:
             log.warning("the draft %r was not updated: its gradient is not finite", self._source)

@@ -4,6 +4,7 @@
 `gradient` does.
 """
 
+import gc
 import logging
 import math
 import time
@@ -42,7 +43,7 @@ PROBE_TEXT = 'How many bolts are left? {"name": "stock", "arguments": {"count": 
 """Each version is stored with its logprobs for this text, by which the gateway tells that an engine serves it."""
 _STEP_SETTINGS = (
     "loss", "max_is_weight", "ppo_clip_low", "ppo_clip_high", "trust_region", "reference_model", "kl_weight",
-    "max_grad_norm", "weight_decay",
+    "max_grad_norm", "weight_decay", "draft_learning_rate",
 )  # fmt: skip
 """The settings that decide what a step does with its batch. Those that fit the work to the machine are not among them."""
 
@@ -81,8 +82,7 @@ class Learner:
 
     def restore(self, path: str) -> None:
         """Replace the weights and the optimizer's state by those of the version in this folder."""
-        self.draft = None  # frees its memory first
-        self.draft = self._new_draft()
+        self._reset_draft()
         self._read(path)
 
     def align(self, path: str) -> float:
@@ -91,8 +91,7 @@ class Learner:
             try:
                 self.draft.optimizer.align(self.draft.model.files.read(Path(path, folders.DRAFT)))
             except ValueError:  # the version has another draft, some of whose weights have been taken by now
-                self.draft = None
-                self.draft = self._new_draft()
+                self._reset_draft()
         try:
             return self.optimizer.align(self.policy.files.read(Path(path)))
         except ValueError as error:
@@ -155,7 +154,7 @@ class Learner:
         self.optimizer.step(learning_rate, self._grad_norm)
         self._grad_norm = math.nan
         if self.draft:
-            self.draft.update()
+            self.draft.update(self._draft_learning_rate)
 
     def forget_moments(self) -> None:
         self.optimizer.forget()
@@ -196,15 +195,23 @@ class Learner:
         self._in_force = None
         with suppress(AttributeError):
             del self.microbatches  # its reference model must leave the device before another comes
+            gc.collect()  # a model's layers refer to themselves, so only the collector frees them
         reference = load_reference(settings, self.policy, self._ranks)
         self.microbatches: Microbatches = Microbatches(self.policy, reference, settings, self._ranks)
         self.optimizer.max_grad_norm = settings.train.max_grad_norm
         self.optimizer.weight_decay = settings.train.weight_decay
+        self._draft_learning_rate = settings.train.draft_learning_rate
         self._in_force = settings
 
     def _new_draft(self) -> Draft | None:
         train = self._settings.train
         return Draft(train.draft_model, self.policy, train, self._ranks) if train.draft_model else None
+
+    def _reset_draft(self) -> None:
+        if self.draft:
+            self.draft = None
+            gc.collect()  # the old one must leave the device before the new one comes
+            self.draft = self._new_draft()
 
     def _read(self, path: str) -> None:
         try:

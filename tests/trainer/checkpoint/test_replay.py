@@ -2,10 +2,12 @@
 
 import asyncio
 import errno
+import gc
 import os
 import shutil
 import signal
 import sys
+import weakref
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -25,17 +27,20 @@ from forgeway.trainer.learner import Learner
 from forgeway.trainer.main import run_process
 from forgeway.trainer.sft import Recipe, fine_tune
 from forgeway.up.ports import free_port
+from tests.support.mixtures import mixture_settings
 from tests.support.training import (
     Died,
     add_group,
     before_call,
     die,
+    new_learner,
     random_group,
     read_state,
     rows,
     run_trainer,
     trainer_forks,
     until,
+    with_train,
 )
 
 slow = pytest.mark.slow
@@ -221,6 +226,41 @@ async def test_each_step_is_replayed_with_its_own_settings_and_the_next_is_taken
     await run_trainer(expected.settings, max_steps=3, trust_region=1e-3)
     await run_trainer(expected.settings, max_steps=4)
     await assert_same_state(pool, expected)
+
+
+@slow
+async def test_the_draft_is_replayed_at_the_learning_rate_that_it_had(filled, byte_model):
+    pools = [await filled(range(3), checkpoint_every=every, draft_model=byte_model) for every in (5, 1)]
+    for pool in pools:
+        await crash_after(2, pool, draft_learning_rate=1e-2)
+        await run_trainer(pool.settings, max_steps=3)
+    await assert_same_state(*pools, "draft")
+
+
+@slow
+async def test_an_adapter_on_experts_is_replayed_from_the_base_model(filled, undisturbed, tmp_path):
+    model = mixture_settings(tmp_path).model
+    pool = await filled(range(3), model=model)
+    await crash_after(2, pool)
+    await run_trainer(pool.settings, max_steps=3)
+    await assert_same_state(pool, await undisturbed(range(3), model=model))
+
+
+@slow
+def test_a_replay_frees_the_draft_and_the_teacher_that_it_replaces(tiny_settings, byte_model, tmp_path):
+    learner = new_learner(with_train(tiny_settings, lora_rank=0, kl_weight=1.0, draft_model=byte_model))
+    learner.snapshot()
+    assert learner.write(tmp_path / "version") is None
+    teacher = weakref.ref(learner.microbatches._reference._model.layers.modules[0])
+    draft = weakref.ref(learner.draft.model.layers.modules[0])
+    gc.disable()  # or it might run by chance
+    try:
+        learner.restore(str(tmp_path / "version"))
+        assert draft() is None
+        learner.use_step_settings({"kl_weight": 0.5})
+        assert teacher() is None
+    finally:
+        gc.enable()
 
 
 def fill_the_disk(*_):
