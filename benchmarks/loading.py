@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 from unittest.mock import patch
 
-from forgeway.hub import load_decoder
+from forgeway.modeling.decoder import load_decoder
 from forgeway.settings import TrainSettings
 from forgeway.trainer.model.trained import TrainedModel
 from tests.support.quantized import block_fp8, quantize

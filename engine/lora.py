@@ -21,9 +21,9 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from forgeway.errors import ForgewayError
-from forgeway.hub.checkpoint import adapter_names
-from forgeway.lora.expert_files import take_experts
-from forgeway.lora.experts import Factors, adapted_forward, find_experts
+from forgeway.modeling.checkpoint import adapter_names
+from forgeway.modeling.expert_files import take_experts
+from forgeway.modeling.expert_lora import Factors, adapted_forward, find_experts
 
 _KEY = re.compile(r"(?:base_model\.model\.)?(?P<layer>.+)\.lora_[AB]\.weight")
 

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from forgeway.mixture.config import Mixture
 from forgeway.mixture.npy import ExpertIds, id_type
-from forgeway.mixture.routers import find_routers, run_router
+from forgeway.modeling.routers import find_routers, run_router
 
 
 class RouteRecorder:

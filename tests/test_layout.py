@@ -10,7 +10,7 @@ import pytest
 import forgeway.pool
 
 ROOT = Path(__file__).parent.parent
-FOLDERS = ("forgeway", "gateway", "trainer", "engine", "adapters", "migrations")
+FOLDERS = ("forgeway", "gateway", "trainer", "engine", "adapters", "migrations", "modeling")
 MAX_LOOSE_FILES = 16
 DATABASE_DRIVERS = ("asyncpg", "sqlalchemy", "psycopg")
 DATABASE_ATTRIBUTES = ("database", "_database")

@@ -15,7 +15,7 @@ from forgeway.up.ports import free_port
 from tests.support.published_configs import save_config
 
 ROOT = Path(__file__).parent.parent
-FOLDERS = ("forgeway", "gateway", "trainer", "engine", "adapters", "migrations")
+FOLDERS = ("forgeway", "gateway", "trainer", "engine", "adapters", "migrations", "modeling")
 UV = [sys.executable, "-m", "uv"]
 
 
@@ -40,12 +40,15 @@ def imported(folder):
         ("engine", ["forgeway.pool"]),
         ("adapters", ["torch", "forgeway.pool"]),
         ("forgeway", ["torch", "fastapi"]),
+        ("modeling", ["fastapi", "forgeway.pool"]),
     ],
 )
 def test_a_folder_imports_only_what_its_job_allows(folder, forbidden):
     prefixes = tuple(f"{name}." for name in [*forbidden, "vllm", *(f"forgeway.{other}" for other in FOLDERS)])
     if folder == "engine":  # one file of it runs inside vLLM
         prefixes = tuple(prefix for prefix in prefixes if prefix != "vllm.")
+    if folder in ("trainer", "engine"):  # it holds what these two share
+        prefixes = tuple(prefix for prefix in prefixes if prefix != "forgeway.modeling.")
     assert [name for name in imported(folder) if f"{name}.".startswith(prefixes)] == []
 
 

@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from forgeway.lora.expert_files import is_expert_factor
 from forgeway.lora.families import EXPERTS, engine_module
+from forgeway.modeling.expert_files import is_expert_factor
 
 from .checkpoint.hf_files import AdapterFiles
 from .ranks import Ranks

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from forgeway.errors import ForgewayError
-from forgeway.hub import load_decoder
+from forgeway.modeling.decoder import load_decoder
 from forgeway.settings import TrainSettings
 
 from .model.trained import TrainedModel

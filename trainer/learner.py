@@ -17,7 +17,8 @@ from typing import Any
 import torch
 
 from forgeway.errors import ForgewayError
-from forgeway.hub import load_decoder, load_tokenizer
+from forgeway.hub import load_tokenizer
+from forgeway.modeling.decoder import load_decoder
 from forgeway.settings import Settings
 from forgeway.types import Probe, Source
 

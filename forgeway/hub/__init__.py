@@ -1,11 +1,10 @@
-"""The one way to load a model or a tokenizer, from a folder or from the Hugging Face Hub. Private.
+"""The one way to find a model's config, tokenizer and files, from a folder or from the Hugging Face Hub. Private.
 
 Invariants:
 - A complete local copy is used without asking the Hub, which may be slow or down.
 - A model that cannot be loaded raises a `ForgewayError` that names the cause and the fix.
-- A decoder is always a plain text model, also where the checkpoint wraps it together with a vision or audio tower.
-- Only `load_decoder` needs torch, which the gateway's install lacks. transformers is imported inside each function,
-  so that importing this module is quick.
+- Nothing here needs torch, which the gateway's install lacks. transformers is imported inside each function, so that
+  importing this module is quick.
 """
 
 import hashlib
@@ -16,13 +15,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from ..errors import ForgewayError
-from .wrappers import KEY_MAPPING
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
-    from transformers import PreTrainedConfig, PreTrainedModel
+    from transformers import PreTrainedConfig
 
-_MODEL_SETTING = "`model` (or --model)"
+MODEL_SETTING = "`model` (or --model)"
 _ADAPTER_CONFIG = "adapter_config.json"
 _WEIGHT_FILES = (
     "model.safetensors",
@@ -36,38 +34,13 @@ class UnknownQuantization(Exception):
     """The message completes "because …". `loading` adds the fix."""
 
 
-def load_decoder(source: str, dtype: Any, *, setting: str = _MODEL_SETTING, lazy: bool = False) -> "PreTrainedModel":
-    """Load a causal language model on the CPU. `dtype` is a `torch.dtype`, or "auto" for the checkpoint's own.
-
-    A quantized checkpoint is dequantized. With `lazy`, the weights are left for `reading.take_reader` to read in shards.
-    """
-    from safetensors import SafetensorError
-    from transformers import AutoModelForCausalLM
-
-    from .quantized import take_quantization
-    from .reading import reading
-
-    config = load_text_config(source, setting=setting)
-    options = {"config": config, "key_mapping": KEY_MAPPING}
-    try:
-        with loading(source, setting), reading(take_quantization(config), lazy=lazy):
-            load = AutoModelForCausalLM.from_pretrained
-            decoder, report = _local_first(load, source, dtype=dtype, output_loading_info=True, **options)
-    except (SafetensorError, RuntimeError) as error:
-        raise ForgewayError(f"the weights of {source!r} are damaged ({error}); fetch or save them again") from None
-    # transformers would only warn, and fill a missing weight with random numbers.
-    if missing := report["missing_keys"]:
-        raise ForgewayError(f"the weights of {source!r} lack {min(missing)}; use a whole checkpoint of a causal model")
-    return cast("PreTrainedModel", decoder)
-
-
-def load_text_config(source: str, *, setting: str = _MODEL_SETTING) -> "PreTrainedConfig":
+def load_text_config(source: str, *, setting: str = MODEL_SETTING) -> "PreTrainedConfig":
     """The config of the decoder that `load_decoder` gives."""
     from transformers import AutoConfig
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
     with loading(source, setting):
-        config = _local_first(AutoConfig.from_pretrained, source)
+        config = local_first(AutoConfig.from_pretrained, source)
     text = getattr(config, "text_config", None)
     if text is None or text.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         return cast("PreTrainedConfig", config)
@@ -81,10 +54,10 @@ def load_text_config(source: str, *, setting: str = _MODEL_SETTING) -> "PreTrain
 def weight_files(source: str) -> list[Path]:
     """The files that `load_decoder` reads. Those of a model on the Hub are downloaded if they are not here yet."""
     with loading(source):
-        return cast("list[Path]", _local_first(_weight_files, source))
+        return cast("list[Path]", local_first(_weight_files, source))
 
 
-def load_tokenizer(source: str, *, setting: str = _MODEL_SETTING) -> Any:
+def load_tokenizer(source: str, *, setting: str = MODEL_SETTING) -> Any:
     """Load the model's tokenizer.json as it is, so that every process gets the same ids and the same fingerprint."""
     from transformers import PreTrainedTokenizerFast  # AutoTokenizer would import torch
 
@@ -120,7 +93,7 @@ def find_file(source: str, name: str) -> Any:
     from transformers.utils.hub import cached_file
 
     with suppress(OSError):
-        return _local_first(cached_file, source, filename=name)
+        return local_first(cached_file, source, filename=name)
 
 
 def tokenizer_fingerprint(tokenizer: "Tokenizer") -> str:
@@ -130,7 +103,7 @@ def tokenizer_fingerprint(tokenizer: "Tokenizer") -> str:
 
 
 @contextmanager
-def loading(source: str, setting: str = _MODEL_SETTING) -> Iterator[None]:
+def loading(source: str, setting: str = MODEL_SETTING) -> Iterator[None]:
     """Turn the errors of a download or of `from_pretrained` into one message that says how to name a model."""
     _refuse_adapter(source, setting)
     try:
@@ -177,7 +150,7 @@ def _weight_files(source: str, **options: Any) -> list[Path]:
     raise OSError(f"it has no {_WEIGHT_FILES[0]}, whole or in shards")
 
 
-def _local_first(load: Callable[..., Any], source: str, **options: Any) -> Any:
+def local_first(load: Callable[..., Any], source: str, **options: Any) -> Any:
     with suppress(OSError, ValueError):
         return load(source, local_files_only=True, **options)
     return load(source, **options)

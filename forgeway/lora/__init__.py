@@ -1,4 +1,1 @@
-"""What the trainer, the built-in engine and vLLM's command line must agree on about an adapter. Private.
-
-Only `families` can be imported without torch.
-"""
+"""What the trainer, the built-in engine and vLLM's command line must agree on about an adapter. Private."""

@@ -1,4 +1,4 @@
 """What the gateway, the built-in engine and the trainer share about mixtures of experts. Private.
 
-A token's *routes* are the experts that each layer chose for it. Only `routers` needs torch.
+A token's *routes* are the experts that each layer chose for it.
 """

@@ -10,7 +10,8 @@ from huggingface_hub import constants
 
 from forgeway import ForgewayError, logs
 from forgeway.engine.weights import load_model
-from forgeway.hub import load_decoder, load_tokenizer
+from forgeway.hub import load_tokenizer
+from forgeway.modeling.decoder import load_decoder
 from forgeway.settings import Settings
 from forgeway.trainer.ranks import Ranks
 from forgeway.up.children import Child

@@ -105,9 +105,23 @@ def plain_gradients(learner, pairs, dtype):
         model = get_peft_model(model, LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=targets))
         model.load_state_dict(trained, strict=False)
     model.to(next(iter(trained.values())).device)
+    factors = merge_expert_adapter(model, trained, scale=2)
     with recurrent.plain_delta_rule(model):
         sum(-((-1) ** index) * one.sum() for index, one in enumerate(plain_logprobs(model, pairs))).backward()
-    return {name: weight.grad.float() for name, weight in model.named_parameters() if weight.grad is not None}
+    weights = dict(model.named_parameters()) | factors
+    return {name: weight.grad.float() for name, weight in weights.items() if weight.grad is not None}
+
+
+def merge_expert_adapter(model, trained, scale):
+    """Adds each expert's whole update to its weight, as PEFT would. Returns the copies of the factors that it used."""
+    factors = {name: weight.detach().clone().requires_grad_() for name, weight in trained.items() if "_lora_" in name}
+    for name in [name.removesuffix("_lora_A") for name in factors if name.endswith("_lora_A")]:
+        owner, _, projection = name.rpartition(".")
+        experts = model.get_submodule(owner)
+        update = scale * factors[f"{name}_lora_B"] @ factors[f"{name}_lora_A"]
+        weight = experts._parameters.pop(projection)
+        setattr(experts, projection, weight + (update.mT if experts.is_transposed else update).to(weight.dtype))
+    return factors
 
 
 def bf16_errors(learner, *batches):

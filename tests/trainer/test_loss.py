@@ -8,7 +8,8 @@ from datasets import Dataset
 from datasets.table import InMemoryTable
 from trl import GRPOConfig, GRPOTrainer
 
-from forgeway.hub import load_decoder, load_tokenizer
+from forgeway.hub import load_tokenizer
+from forgeway.modeling.decoder import load_decoder
 from forgeway.settings import RewardSettings
 from forgeway.trainer.step.batch import StepFailed, TrainBatch
 from forgeway.types import Call, Episode, Group

@@ -10,7 +10,7 @@ import httpx
 import pytest
 
 from forgeway.errors import ForgewayError
-from forgeway.hub import load_decoder
+from forgeway.modeling.decoder import load_decoder
 from forgeway.pool import GroupRequest, open_pool
 from forgeway.pool.window.start import Start
 from forgeway.up.stack import running

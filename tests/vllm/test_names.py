@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from forgeway.engine.vllm_command import vllm_command
-from forgeway.hub import load_decoder
+from forgeway.modeling.decoder import load_decoder
 from forgeway.settings import Settings, TrainSettings
 from forgeway.trainer.checkpoint.hf_files import ModelFiles
 from forgeway.trainer.model.trained import TrainedModel

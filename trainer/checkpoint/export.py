@@ -16,8 +16,8 @@ from transformers.utils.logging import disable_progress_bar
 
 from forgeway.errors import ForgewayError
 from forgeway.hub import load_text_config, load_tokenizer
-from forgeway.hub.checkpoint import Checkpoint, Weights
-from forgeway.lora.expert_files import is_expert_factor
+from forgeway.modeling.checkpoint import Checkpoint, Weights
+from forgeway.modeling.expert_files import is_expert_factor
 from forgeway.types import Version
 
 from . import folders

@@ -17,10 +17,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from forgeway.hub.checkpoint import Checkpoint, Weights
 from forgeway.hub.wrappers import PEFT_PREFIX
-from forgeway.lora.expert_files import file_tensors, is_expert_factor, naming_experts
 from forgeway.lora.families import load_family
+from forgeway.modeling.checkpoint import Checkpoint, Weights
+from forgeway.modeling.expert_files import file_tensors, is_expert_factor, naming_experts
 
 from .model_folder import write_model
 from .peft_folder import ADAPTER_FILE, read_factors

@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from forgeway.errors import ForgewayError
-from forgeway.lora.expert_files import is_expert_factor
+from forgeway.modeling.expert_files import is_expert_factor
 
 from .hf_files import AdapterFiles, ModelFiles
 from .peft_folder import MERGE_IT, read_updates

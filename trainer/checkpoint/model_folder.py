@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from forgeway.hub import find_file, load_tokenizer
-from forgeway.hub.checkpoint import Checkpoint, Weights
+from forgeway.modeling.checkpoint import Checkpoint, Weights
 
 FILE_BYTES = 4_000_000_000
 """A file is larger only if it holds a single tensor."""

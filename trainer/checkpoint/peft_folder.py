@@ -20,10 +20,10 @@ from transformers.modeling_utils import load_state_dict
 from transformers.pytorch_utils import Conv1D
 
 from forgeway.errors import ForgewayError
-from forgeway.hub.checkpoint import adapter_names
 from forgeway.hub.wrappers import PEFT_PREFIX
-from forgeway.lora.expert_files import take_experts
-from forgeway.lora.experts import PROJECTIONS, Factors, weight_update
+from forgeway.modeling.checkpoint import adapter_names
+from forgeway.modeling.expert_files import take_experts
+from forgeway.modeling.expert_lora import PROJECTIONS, Factors, weight_update
 
 Update = Callable[[], Tensor]
 """Computes what an adapter adds to one weight."""

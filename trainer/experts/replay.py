@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from forgeway.mixture.config import Mixture
-from forgeway.mixture.routers import find_routers, run_router
+from forgeway.modeling.routers import find_routers, run_router
 
 from ..step.batch import StepFailed
 from ..tree import Forest, Scorer

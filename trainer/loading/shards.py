@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
-from forgeway.hub.reading import ReadRows, take_reader
+from forgeway.modeling.reading import ReadRows, take_reader
 
 
 @contextmanager

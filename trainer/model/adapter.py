@@ -22,9 +22,9 @@ from transformers import PreTrainedModel
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.pytorch_utils import Conv1D
 
-from forgeway.hub.reading import unread_parameter
-from forgeway.lora.experts import FACTORS, adapted_forward, factor_shapes, find_experts
 from forgeway.lora.families import load_family
+from forgeway.modeling.expert_lora import FACTORS, adapted_forward, factor_shapes, find_experts
+from forgeway.modeling.reading import unread_parameter
 from forgeway.settings import TrainSettings
 
 from ..checkpoint.pieces import local

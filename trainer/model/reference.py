@@ -12,7 +12,8 @@ import torch
 from numpy.typing import NDArray
 
 from forgeway.errors import ForgewayError
-from forgeway.hub import load_decoder, load_tokenizer, tokenizer_fingerprint
+from forgeway.hub import load_tokenizer, tokenizer_fingerprint
+from forgeway.modeling.decoder import load_decoder
 from forgeway.settings import Settings
 
 from ..ranks import Ranks

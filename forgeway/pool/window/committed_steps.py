@@ -12,6 +12,9 @@ from ...types import Call, Group
 from ..db import Part, Transaction, long_transactional, transactional
 from .groups import load_group
 
+_NOT_TRAINED = "untrained"
+"""Keeps a call out of a replay's loss. It is never stored."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class CommittedStep:
@@ -53,7 +56,7 @@ def call_ids(groups: Sequence[Group]) -> list[str]:
 
 def _as_trained(group: Group, in_batch: Collection[str], trained: Collection[str]) -> Group:
     def as_it_was(call: Call) -> Call:
-        return replace(call, excluded=None if call.id in trained else call.excluded or "untrained")
+        return replace(call, excluded=None if call.id in trained else call.excluded or _NOT_TRAINED)
 
     episodes = [
         replace(episode, calls=[as_it_was(call) for call in episode.calls if call.id in in_batch])

@@ -15,7 +15,7 @@ from forgeway.engine.lora import read_adapter, use_adapter
 from forgeway.engine.runners import choose_runner
 from forgeway.engine.vllm_command import vllm_command
 from forgeway.engine.weights import load_model
-from forgeway.hub import load_decoder
+from forgeway.modeling.decoder import load_decoder
 from forgeway.settings import Settings
 from forgeway.trainer.checkpoint import folders, model_folder
 from forgeway.trainer.checkpoint.export import export_weights

@@ -16,8 +16,8 @@ from forgeway.engine.vllm_command import vllm_command
 from forgeway.engine.weights import load_model
 from forgeway.errors import ForgewayError
 from forgeway.gateway.engines.probes import compare_canary, mean_gap
-from forgeway.lora.experts import PROJECTIONS, adapted_forward, factor_shapes, find_experts
 from forgeway.lora.families import engine_module, load_family
+from forgeway.modeling.expert_lora import PROJECTIONS, adapted_forward, factor_shapes, find_experts
 from forgeway.settings import Settings, TrainSettings
 from forgeway.trainer.checkpoint.export import export_weights
 from forgeway.trainer.model.adapter import with_adapter, without_adapter

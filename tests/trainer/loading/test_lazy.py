@@ -5,9 +5,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from forgeway.errors import ForgewayError
-from forgeway.hub import load_decoder
-from forgeway.hub.reading import take_reader
-from forgeway.lora.expert_files import is_expert_factor
+from forgeway.modeling.decoder import load_decoder
+from forgeway.modeling.expert_files import is_expert_factor
+from forgeway.modeling.reading import take_reader
 from forgeway.settings import TrainSettings
 from forgeway.trainer.model.adapter import with_adapter
 from forgeway.trainer.model.trained import TrainedModel

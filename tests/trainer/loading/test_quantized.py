@@ -8,7 +8,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from forgeway.errors import ForgewayError
-from forgeway.hub import load_decoder, quantized
+from forgeway.modeling import quantized
+from forgeway.modeling.decoder import load_decoder
 from forgeway.settings import RewardSettings, Settings
 from forgeway.trainer.checkpoint.export import export_weights
 from forgeway.trainer.step.batch import TrainBatch

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .config import Mixture
+from forgeway.mixture.config import Mixture
 
 Choose = Callable[[Tensor], Tensor]
 """Takes the router's own choice, as (tokens, k), and returns the one to go on with."""

@@ -29,7 +29,8 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from .quantization_config import Quantization
+from forgeway.hub.quantization_config import Quantization
+
 from .quantized import StoredWeight, open_weights
 
 ReadRows = Callable[[int, int, torch.device], Tensor]

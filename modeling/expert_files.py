@@ -2,7 +2,7 @@
 
 Invariants:
 - `take_experts` undoes `file_tensors` exactly, and tells the form from the keys alone.
-- Modules have the decoder's names here. `forgeway.hub.checkpoint` translates those to the checkpoint's and back.
+- Modules have the decoder's names here. `forgeway.modeling.checkpoint` translates those to the checkpoint's and back.
 """
 
 import copy
@@ -14,8 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .experts import Factors, factor_shapes, find_experts
-from .families import EXPERTS, ExpertForm, Fused, PerExpert
+from forgeway.lora.families import EXPERTS, ExpertForm, Fused, PerExpert
+
+from .expert_lora import Factors, factor_shapes, find_experts
 
 _FACTOR = re.compile(r"(?P<module>.+)\.(?P<projection>gate_up_proj|down_proj)_(?P<side>lora_[AB])")
 _KEY = re.compile(r"(?:base_model\.model\.)?(?P<module>.+\.experts)\.(?P<rest>(?:.+\.)?lora_[AB])\.weight")

@@ -27,10 +27,11 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 
-from . import load_text_config, loading, weight_files
+from forgeway.hub import load_text_config, loading, weight_files
+from forgeway.hub.wrappers import KEY_MAPPING, PEFT_PREFIX, without_wrapper
+
 from .quantized import open_weights, take_quantization
 from .reading import assign_keys
-from .wrappers import KEY_MAPPING, PEFT_PREFIX, without_wrapper
 
 Weights = Iterable[tuple[str, Tensor]]
 
@@ -76,9 +77,8 @@ class Checkpoint:
         for name, key in self._keys.items():
             yield name, self.tensors[key][...]
         for first_name, conversion in self._conversions.items():
-            converter: Any = copy.deepcopy(
-                conversion.converter
-            )  # its annotations ask for futures, but it takes tensors
+            # Its annotations ask for futures, but it takes tensors.
+            converter: Any = copy.deepcopy(conversion.converter)
             for key, pattern in conversion.patterns.items():
                 converter.add_tensor(first_name, key, pattern, self.tensors[key][...])
             for name, tensor in converter.convert(first_name, model=self.skeleton, config=self.skeleton.config).items():
@@ -86,7 +86,7 @@ class Checkpoint:
 
     def as_stored(self, weights: Weights) -> Iterator[tuple[str, Tensor]]:
         """The reverse of `read`. Weights that share one stored tensor are held back until all of them have come."""
-        reverse = [converter.reverse_transform() for converter in self._used_converters]
+        reverse: list[Any] = [converter.reverse_transform() for converter in self._used_converters]
         sizes = Counter(apply_converters(name, reverse)[0] for name in self.skeleton.state_dict())
         waiting: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for name, weight in weights:

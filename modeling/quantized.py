@@ -20,8 +20,8 @@ from transformers import PreTrainedConfig
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from transformers.modeling_utils import load_state_dict, str_to_torch_dtype
 
-from . import UnknownQuantization
-from .quantization_config import Quantization, read_quantization
+from forgeway.hub import UnknownQuantization
+from forgeway.hub.quantization_config import Quantization, read_quantization
 
 PIECE_ELEMENTS = 2**22
 """How many are dequantized at a time. Each takes several times its own size meanwhile."""
