@@ -104,7 +104,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
     include_stop: bool = False
     """Whether the reply keeps the stop string that ended it."""
     json_schema: dict[str, Any] | None = None
-    """A schema that the reply must follow. Such a call is served but not trained on."""
+    """The client's schema for an answer. `call.sampling.reply_schema` says whether it applies to this reply."""
 
 
 class Request(Struct, frozen=True, kw_only=True):

@@ -101,7 +101,7 @@ class Sampler:
         )
         self._report_overridden(request)
         tools = [] if request.tool_choice == "none" else request.tools
-        if request.sampling.json_schema is not None and request.tool_choice != "required":
+        if schema is not None:
             tools = []  # the reply is the client's JSON, even where it looks like a call
         stop, include_stop = request.sampling.stop, request.sampling.include_stop
         parser = prompt.codec.parser(prompt.tail(), prompt.opener, tools, stop, include_stop=include_stop)
@@ -172,6 +172,12 @@ class Sampler:
         for name in request.overridden.keys() - self._reported_fields:
             self._reported_fields.add(name)
             log.warning("an agent sets %s, which the gateway does not follow; calls.sampling records it as asked", name)
+        if sampling.schema_rules_out_tools(request) and "tool_choice" not in self._reported_fields:
+            self._reported_fields.add("tool_choice")
+            log.warning(
+                "an agent sends tools together with a JSON schema for the reply, so the model cannot call them; "
+                "send the schema only when the agent wants the answer, or make the answer a tool"
+            )
 
     def _token_logprobs(self, tokens: Chunk, top: int) -> list[TokenLogprob]:
         texts = {id_: self._codec.decode([id_]) for id_ in set().union(*tokens.top_logprobs)}

@@ -48,12 +48,22 @@ def plan(request: Request, episode: EpisodeState | None, *, trains_schemas: bool
         return episode.pinned_version, "other_model"
     if episode is not None and episode.split == "eval":
         return episode.pinned_version, "eval"
-    return None, ("grammar" if request.sampling.json_schema is not None and not trains_schemas else None)
+    return None, ("grammar" if reply_schema(request) is not None and not trains_schemas else None)
+
+
+def reply_schema(request: Request) -> dict[str, Any] | None:
+    """The schema that the reply must follow. It describes an answer, so a required tool call is free of it."""
+    return None if request.tool_choice == "required" else request.sampling.json_schema
+
+
+def schema_rules_out_tools(request: Request) -> bool:
+    """Whether the client offers tools that the model cannot call, because a schema holds from the first token on."""
+    return bool(request.tools) and request.tool_choice == "auto" and reply_schema(request) is not None
 
 
 def schema_text(request: Request, *, trains_schemas: bool) -> str | None:
     """The JSON schema as the engine gets it, and the trainer after it."""
-    schema = request.sampling.json_schema
+    schema = reply_schema(request)
     if schema is None:
         return None
     return jsontext.jsonb(with_options(schema) if trains_schemas else schema)
@@ -80,7 +90,10 @@ def values(
         used["stop"] = stops
     if schema is not None:
         used["structured_outputs"] = {"json": jsontext.loads(schema)}
-    return used, request.overridden | {name: value for name, value in asked.items() if used.get(name) != value}
+    overridden = request.overridden | {name: value for name, value in asked.items() if used.get(name) != value}
+    if schema_rules_out_tools(request):
+        overridden["tool_choice"] = request.tool_choice
+    return used, overridden
 
 
 def usable(logprobs: Sequence[float]) -> bool:

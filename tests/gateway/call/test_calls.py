@@ -147,6 +147,18 @@ def test_the_forced_start_of_a_required_tool_call_is_prompt_and_not_trained_on(g
     assert call["excluded"] is None
 
 
+def test_a_required_tool_call_is_not_held_to_the_schema_of_the_answer(gateway, episode, ask):
+    gateway.engine.say('look", "arguments": {}}</tool_call>')
+    ask(tools=TOOLS, tool_choice="required", response_format={"type": "json_object"})
+    assert "structured_outputs" not in gateway.engine.requests[-1]
+    assert gateway.calls(episode)[0]["excluded"] is None
+
+
+def test_tools_that_a_schema_leaves_no_room_for_are_recorded_as_not_followed(gateway, episode, ask):
+    ask(tools=TOOLS, response_format={"type": "json_object"})
+    assert gateway.calls(episode)[0]["sampling"]["asked"] == {"tool_choice": "auto"}
+
+
 def test_a_reply_from_an_engine_with_another_grammar_is_served_but_not_trained(gateway, episode, ask):
     ask(response_format={"type": "json_object"})  # the scripted engine follows no grammar at all
     assert gateway.calls(episode)[0]["excluded"] == "grammar"
