@@ -25,6 +25,14 @@ def test_with_lora_the_base_model_needs_no_copy_and_gives_a_copys_gradient(tiny_
     assert_same_gradients(*({name: w.grad for name, w in one.policy.parameters.items()} for one in (shared, copied)))
 
 
+def test_in_bfloat16_the_reference_stays_the_base_model_while_the_adapter_moves(tiny_settings):
+    learner = new_learner(with_train(tiny_settings, kl_weight=1.0, dtype="bfloat16"))
+    batch = TrainBatch.from_groups([random_group(0)], tiny_settings.reward)
+    assert learner.gradient(batch)["reference_kl"] == pytest.approx(0, abs=1e-8)
+    learner.update(1e-2)
+    assert learner.gradient(batch)["reference_kl"] > 1e-3
+
+
 async def test_groups_with_equal_rewards_are_trained_with_a_teacher_and_dropped_without(new_pool, tmp_path):
     group = random_group(0, episodes=2, turns=1)
     group = replace(group, episodes=[replace(episode, reward=1.0) for episode in group.episodes])
