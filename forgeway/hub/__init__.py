@@ -51,6 +51,15 @@ def load_text_config(source: str, *, setting: str = MODEL_SETTING) -> "PreTraine
     return cast("PreTrainedConfig", text)
 
 
+def read_config(source: str) -> dict[str, Any]:
+    """config.json as it is. transformers would import torch, and add defaults that an engine's copy may not know."""
+    with loading(source):
+        path = find_file(source, "config.json")
+        if path is None:
+            raise ValueError("it has no config.json")
+        return cast("dict[str, Any]", json.loads(Path(path).read_bytes()))
+
+
 def weight_files(source: str) -> list[Path]:
     """The files that `load_decoder` reads. Those of a model on the Hub are downloaded if they are not here yet."""
     with loading(source):

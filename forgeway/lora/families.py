@@ -4,11 +4,9 @@ Invariant: a family that is not listed stays correct. Its experts are left alone
 so it adapts all that it can.
 """
 
-import json
 from dataclasses import dataclass
-from pathlib import Path
 
-from ..hub import find_file, loading
+from ..hub import read_config
 
 EXPERTS = "experts"
 
@@ -81,11 +79,7 @@ def load_family(source: str) -> Family:
 
 
 def load_model_type(source: str) -> str:
-    with loading(source):
-        path = find_file(source, "config.json")
-        if path is None:
-            raise ValueError("it has no config.json")
-        return str(json.loads(Path(path).read_bytes()).get("model_type"))
+    return str(read_config(source).get("model_type"))
 
 
 def engine_module(name: str) -> str:

@@ -1,12 +1,10 @@
 """The size of a mixture of experts, from the model's config."""
 
-import json
-from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
 
 from ..errors import ForgewayError
-from ..hub import find_file, loading
+from ..hub import read_config
 
 _LAYERS = ("num_hidden_layers",)
 _EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
@@ -31,12 +29,10 @@ class Mixture(NamedTuple):
 def load_mixture(source: str) -> Mixture | None:
     """From config.json, without torch. Also None if that cannot be read here: the model may be only on other machines."""
     try:
-        with loading(source):
-            path = find_file(source, "config.json")
-            config = path and json.loads(Path(path).read_bytes(), object_hook=lambda keys: SimpleNamespace(**keys))
+        config = read_config(source)
     except ForgewayError:
         return None
-    return Mixture.of(getattr(config, "text_config", None) or config)
+    return Mixture.of(SimpleNamespace(**config.get("text_config") or config))
 
 
 def _first_size(config: object, names: tuple[str, ...]) -> int:

@@ -15,14 +15,14 @@ from safetensors import SafetensorError
 from transformers.utils.logging import disable_progress_bar
 
 from forgeway.errors import ForgewayError
-from forgeway.hub import load_text_config, load_tokenizer
+from forgeway.hub import load_text_config, load_tokenizer, read_config
 from forgeway.modeling.checkpoint import Checkpoint, Weights
 from forgeway.modeling.expert_files import is_expert_factor
 from forgeway.types import Version
 
 from . import folders
 from .hf_files import AdapterFiles, ModelFiles
-from .model_folder import copy_companion_files, read_config, write_model
+from .model_folder import copy_companion_files, write_model
 from .peft_folder import Update, read_updates
 
 _NOT_FOR_PEFT = "PEFT would load it without its experts, so for PEFT or transformers, export again with --merge"

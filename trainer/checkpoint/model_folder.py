@@ -10,13 +10,12 @@ import json
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from forgeway.hub import find_file, load_tokenizer
+from forgeway.hub import find_file, load_tokenizer, read_config
 from forgeway.modeling.checkpoint import Checkpoint, Weights
 
 FILE_BYTES = 4_000_000_000
@@ -43,12 +42,6 @@ def write_model(folder: Path, base: Checkpoint, weights: Weights, dtype: torch.d
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     load_tokenizer(base.source).save_pretrained(folder)
     copy_companion_files(base.source, folder)
-
-
-def read_config(source: str) -> dict[str, Any]:
-    """The file as it is. transformers would add defaults that an engine's own transformers may not know."""
-    config: dict[str, Any] = json.loads(Path(find_file(source, "config.json")).read_bytes())
-    return config
 
 
 def copy_companion_files(source: str, folder: Path) -> None:
