@@ -12,7 +12,7 @@ from .errors import ForgewayError
 if TYPE_CHECKING:
     from .client import AsyncClient, Client, ControlError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "AsyncClient",
     "Client",
