@@ -18,8 +18,8 @@ from forgeway.adapters.agent import Agent
 PAGES = 3
 CONTEXT_LIMIT = 400
 FILLER = "It rained all day on the hills, and nobody came to the shop. " * 4
-DEMONSTRATIONS = 32
-ARMS = {"rl": {"window.capacity": 3, "train.groups_per_step": 1, "train.lora_rank": 8, "train.learning_rate": 2e-4}}
+DEMONSTRATIONS = 60
+ARMS = {"rl": {"window.capacity": 2, "train.groups_per_step": 1, "train.lora_rank": 8, "train.learning_rate": 1e-4}}
 BY_GROUP = """
 SELECT avg(e.reward) AS success, avg((e.metadata ->> 'acted')::float) AS acted
 FROM groups g JOIN episodes e ON e.group_id = g.id WHERE g.split = 'train' GROUP BY g.position ORDER BY g.position
@@ -29,7 +29,8 @@ FROM groups g JOIN episodes e ON e.group_id = g.id WHERE g.split = 'train' GROUP
 def draw_task(words, rng, pages=PAGES):
     item, count = rng.choice(words), rng.randrange(10, 100)
     last_page = f"{FILLER}There are {count} {item}."
-    return {"prompt": f"How many {item}?", "pages": [FILLER] * (pages - 1) + [last_page], "answer": str(count)}
+    prompt = f"Book {rng.randrange(100)}: how many {item}?"  # or demonstrations would repeat, and be imported once
+    return {"prompt": prompt, "pages": [FILLER] * (pages - 1) + [last_page], "answer": str(count)}
 
 
 def agent_for(task):
@@ -43,13 +44,13 @@ def agent_for(task):
 
 
 def demonstrations():
-    """Half of the books have one page, so that the model learns to answer."""
+    """A fifth of the books have one page, so that the model learns to answer."""
     rng = random.Random(0)
     records = []
     for index in range(DEMONSTRATIONS):
-        task = draw_task(TRAINING, rng, pages=1 if index % 2 else PAGES)
+        task = draw_task(TRAINING, rng, pages=1 if index % 5 == 1 else PAGES)
         tools = ["read"] * len(task["pages"])
-        if index % 8 == 0:
+        if index % 5 == 0:
             tools.insert(2, "drop_results")
         replies = [*(calling((name, {})) for name in tools), {"content": task["answer"]}]
         records += demonstrate(agent_for(task), task["prompt"], replies)
@@ -65,7 +66,7 @@ async def rollout(task, episode):
 def run(settings, seed, options):
     rng = random.Random(seed)
     held_out = [draw_task(HELD_OUT, rng) for _ in range(options.held_out)]
-    model = fine_tuned(options.results / "context-warm-start", demonstrations)
+    model = fine_tuned("context-warm-start", demonstrations, epochs=2, episodes_per_step=8)
     with lab(settings | {"model": model}, seed) as forge:
         before = forge.evaluate(held_out, rollout, samples=4)
         forge.train([draw_task(TRAINING, rng) for _ in range(options.groups)], rollout)
@@ -93,7 +94,7 @@ def draw_curves(results, path):
 
 
 if __name__ == "__main__":
-    options = parse_arguments(__doc__, groups=16, held_out=10)
+    options = parse_arguments(__doc__, groups=24, held_out=16, seeds=(2, 3, 4))
     results = run_study("context", ARMS, run, options)
     print(report(results))
     draw_curves(results, options.results / "context.png")

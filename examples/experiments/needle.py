@@ -28,10 +28,15 @@ def draw_tasks(seed, training, held_out):
     return tasks[held_out:], tasks[:held_out]
 
 
+def names_in(task):
+    """Each statement starts with a name."""
+    statements = task["question"].splitlines()[0].split(". ")
+    return [statement.split()[0] for statement in statements if statement]
+
+
 def score(task, reply):
     """The reward is the library's score of the first word. The metadata tells a wrong name from a wrong format."""
-    statements = task["question"].splitlines()[0].split(". ")
-    names = {statement.split()[0].lower() for statement in statements if statement}
+    names = {name.lower() for name in names_in(task)}
     words = re.findall(r"[\w'-]+", reply.lower())
     mentioned = [word for word in words if word in names]
     first_word = reply.split(" ")[0].strip(".,:").lower()

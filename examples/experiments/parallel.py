@@ -62,7 +62,7 @@ async def rollout(task, episode):
 def run(settings, seed, options):
     rng = random.Random(seed)
     held_out = [draw_task(HELD_OUT, rng) for _ in range(options.held_out)]
-    model = fine_tuned(options.results / "parallel-warm-start", demonstrations)
+    model = fine_tuned("parallel-warm-start", demonstrations, epochs=1, episodes_per_step=3)
     with lab(settings | {"model": model}, seed) as forge:
         forge.train([draw_task(TRAINING, rng) for _ in range(options.groups)], rollout)
         return {
@@ -78,10 +78,11 @@ def report(results):
             by_seed(runs, lambda run: run["after"]["reward"]),
             by_seed(runs, lambda run: run["after"]["parallel"]),
             by_seed(runs, lambda run: run["after"]["seconds"], ".1f"),
+            by_seed(runs, lambda run: run["machine"]["load"], ".1f"),
         ]
         for arm, runs in results.items()
     ]
-    return table(["Arm", "Held-out success", "Right, with parallel calls", "Seconds per episode"], rows)
+    return table(["Arm", "Held-out success", "Right, with parallel calls", "Seconds per episode", "Load average"], rows)
 
 
 def draw_curves(results, path):

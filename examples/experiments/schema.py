@@ -1,45 +1,33 @@
-"""Does an agent that only uses `response_format` learn? It reads three counts, and names the item with the one asked for.
+"""Does an agent that only uses `response_format` learn? It plays reasoning-gym's `needle_haystack`, and answers in JSON.
 
-The schema allows exactly the three items, so every reply is valid, and guessing succeeds a third of the time.
+The schema allows exactly the question's three names. So every reply is valid, guessing succeeds a third of the time,
+and none of the gain can come from the answer's format.
 """
 
 import json
-import random
 
-from items import HELD_OUT, TRAINING
+import needle
 from lab import chat, lab
 from study import by_seed, parse_arguments, run_study, table
 
-ARMS = {"schema": {"train.groups_per_step": 1, "train.lora_rank": 8, "window.capacity": 2}}
-
-
-def draw(words, count, rng):
-    tasks = []
-    for _ in range(count):
-        counts = dict(zip(rng.sample(words, 3), rng.sample(range(1, 10), 3), strict=True))
-        answer = rng.choice(list(counts))
-        listed = ", ".join(f"{number} {item}" for item, number in counts.items())
-        tasks.append(
-            {"prompt": f"I have {listed}. I have {counts[answer]} what?", "items": [*counts], "answer": answer}
-        )
-    return tasks
+ARMS = {"schema": {"window.capacity": 4, "train.groups_per_step": 2, "train.lora_rank": 8}}
 
 
 async def rollout(task, episode):
-    schema = {"properties": {"item": {"enum": task["items"]}}, "required": ["item"], "additionalProperties": False}
-    response_format = {"type": "json_schema", "json_schema": {"name": "answer", "schema": {"type": "object", **schema}}}
-    messages = [{"role": "system", "content": "Answer in JSON."}, {"role": "user", "content": task["prompt"]}]
+    properties = {"name": {"enum": needle.names_in(task)}}
+    schema = {"type": "object", "properties": properties, "required": ["name"], "additionalProperties": False}
+    response_format = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+    messages = [needle.SYSTEM, {"role": "user", "content": task["question"]}]
     reply = await chat(episode, messages, response_format=response_format)
-    return {"reward": float(json.loads(reply.content)["item"] == task["answer"])}
+    return {"reward": float(json.loads(reply.content)["name"] == task["answer"])}
 
 
 def run(settings, seed, options):
-    rng = random.Random(seed)
-    held_out = draw(HELD_OUT, options.held_out, rng)
+    training, held_out = needle.draw_tasks(seed, options.groups, options.held_out)
     with lab(settings, seed) as forge:
-        before = forge.evaluate(held_out, rollout)["reward"]
-        forge.train(draw(TRAINING, options.groups, rng), rollout)
-        after = forge.evaluate(held_out, rollout)["reward"]
+        before = forge.evaluate(held_out, rollout, samples=needle.SAMPLES)["reward"]
+        forge.train(training, rollout)
+        after = forge.evaluate(held_out, rollout, samples=needle.SAMPLES)["reward"]
         return {"before": before, "after": after, "steps": forge.steps("reward_mean", "logprob_diff")}
 
 
@@ -51,4 +39,5 @@ def report(results):
 
 
 if __name__ == "__main__":
-    print(report(run_study("schema", ARMS, run, parse_arguments(__doc__, groups=24))))
+    options = parse_arguments(__doc__, groups=120, held_out=needle.HELD_OUT)
+    print(report(run_study("schema", ARMS, run, options)))

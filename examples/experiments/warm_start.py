@@ -65,17 +65,18 @@ def demonstrate(agent, prompt, replies):
     return _branches(records)
 
 
-def fine_tuned(folder, demonstrations):
+def fine_tuned(name, demonstrations, *, epochs, episodes_per_step):
     """The folder of a whole model that was fine-tuned on `demonstrations()`. It is made once, and all runs share it."""
-    folder = folder.resolve()
+    folder = Path("build", name).resolve()
     if folder.exists():
         return str(folder)
+    passes = ["--epochs", str(epochs), "--episodes-per-step", str(episodes_per_step)]
     with tempfile.TemporaryDirectory() as home:
         Path(home).chmod(0o755)  # for root, Postgres runs as another user
         Path(home, "demonstrations.json").write_text(json.dumps(demonstrations()))
         for arguments in (
             ["import", "demonstrations.json"],
-            ["sft", "--held-out", "0", "--episodes-per-step", "3", "--learning-rate", "1e-3"],
+            ["sft", "--held-out", "0", "--learning-rate", "1e-3", *passes],
             ["export", "weights", "--merge", "--dtype", "float32", "--version", "1", "--to", folder],
         ):
             subprocess.run([*FORGEWAY, *arguments], cwd=home, check=True)

@@ -15,7 +15,7 @@ from lab import lab
 from study import by_seed, draw, parse_arguments, run_study, table
 
 SHORT, LONG = "last_word", "record"
-MEDIAN_WAIT, LONGEST_WAIT = 12, 60
+MEDIAN_WAIT, LONGEST_WAIT = 8, 40
 EARLY_STEPS = 5
 SETTINGS = {"window.capacity": 20, "train.groups_per_step": 2, "train.lora_rank": 8}
 ARMS = {
@@ -111,7 +111,7 @@ def draw_curves(results, path):
 
 
 if __name__ == "__main__":
-    options = parse_arguments(__doc__, groups=80)
+    options = parse_arguments(__doc__, groups=60)
     results = run_study("window", ARMS, run, options)
     print(report(results))
     draw_curves(results, options.results / "window.png")
