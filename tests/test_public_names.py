@@ -1,7 +1,7 @@
-"""Every name that release 0.1.0 made public still exists. Names may be added freely, but none may go.
+"""Every name that a release made public still exists. Names may be added freely, but none may go.
 
-`public_names_0.1.0.json` was made by running the collectors below on that release, and keeping what its manual
-names. Never edit it to make a test pass.
+Each `public_names_VERSION.json` has the names that its release added. It was made by running the collectors below on
+that release, and keeping what its manual names. Never edit one to make a test pass.
 """
 
 import dataclasses
@@ -22,11 +22,19 @@ from tests.support.in_process import gateway_here
 from tests.support.scripted_engine import ScriptedEngine
 from tests.support.stack import rows
 
-RELEASED = json.loads(Path(__file__).with_name("public_names_0.1.0.json").read_text())
+RELEASES = [json.loads(path.read_text()) for path in sorted(Path(__file__).parent.glob("public_names_*.json"))]
+
+
+def released_names(kind):
+    return [name for release in RELEASES for name in release[kind]]
+
+
+def released_by_path(kind):
+    return [pytest.param(path, value, id=path) for release in RELEASES for path, value in release[kind].items()]
 
 
 def missing(kind, current):
-    return sorted(set(RELEASED[kind]) - set(current))
+    return sorted(set(released_names(kind)) - set(current))
 
 
 def python_object(path):
@@ -126,18 +134,18 @@ def sql_names(settings):
     return [row["name"] for row in found]
 
 
-@pytest.mark.parametrize("path", RELEASED["callables"])
-def test_a_call_that_worked_in_python_still_fits_the_signature(path):
-    released, current = RELEASED["callables"][path], parameters_of(path)
+@pytest.mark.parametrize(("path", "released"), released_by_path("callables"))
+def test_a_call_that_worked_in_python_still_fits_the_signature(path, released):
+    current = parameters_of(path)
     assert current["positional"][: len(released["positional"])] == released["positional"]
     assert set(current["keywords"]) >= set(released["keywords"])
     assert set(current["required"]) <= set(released["required"])
     assert current["async"] == released["async"]
 
 
-@pytest.mark.parametrize("path", RELEASED["fields"])
-def test_a_python_result_keeps_its_fields(path):
-    assert set(fields_of(path)) >= set(RELEASED["fields"][path])
+@pytest.mark.parametrize(("path", "released"), released_by_path("fields"))
+def test_a_python_result_keeps_its_fields(path, released):
+    assert set(fields_of(path)) >= set(released)
 
 
 def test_a_refusal_is_still_a_forgeway_error_with_a_status():
@@ -155,7 +163,7 @@ def test_no_setting_is_gone():
     assert missing("settings", setting_names(schema, schema["$defs"])) == []
 
 
-@pytest.mark.parametrize("check", RELEASED["checks"])
+@pytest.mark.parametrize("check", released_names("checks"))
 def test_no_built_in_check_is_gone(check):
     assert Settings(reward={"checks": {check: 1}}).reward.all_checks == [check]
 
