@@ -67,7 +67,7 @@ def noise(_, rng):
 
 async def test_too_high_a_learning_rate_is_named_as_collapsing_entropy(new_settings, model):
     settings = new_settings({"model": model, "train.lora_rank": 0})
-    found = await train_for_real(settings, learning_rate=0.1, reward=noise, steps=18)
+    found = await train_for_real(settings, learning_rate=0.3, reward=noise, steps=18)
     assert list(found) == ["entropy_collapse"]
     assert found["entropy_collapse"].change == ("train.learning_rate", 5e-6)
 

@@ -165,6 +165,7 @@ def test_logprobs_are_those_of_transformers_at_the_temperature_asked(engine, ada
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_the_generate_route_samples_as_completions_do_and_names_the_weights(engine, adapter, stream):
+    engine.choice(model=adapter)  # A cached prompt rounds differently, which can change a seeded token.
     free = engine.choice(model=adapter, temperature=0.6)
     sampling = {"temperature": 0.6, "top_k": -1, "stop": [engine.tokenizer.decode(free["token_ids"][4])]}
     expected = engine.choice(model=adapter, logprobs=3, return_tokens_as_token_ids=True, **sampling)

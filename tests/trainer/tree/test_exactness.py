@@ -1,5 +1,6 @@
 import inspect
 import logging
+from functools import partial
 
 import pytest
 import torch
@@ -121,11 +122,15 @@ def test_a_leak_between_branches_is_found_even_where_rounding_would_hide_it(monk
 @pytest.mark.parametrize("seed", range(4))
 def test_recurrent_segments_of_any_lengths_are_exact_in_padded_batches(seed, monkeypatch):
     monkeypatch.setattr(recurrent, "PADDING_ALLOWANCE", [0, 512][seed % 2])
+    # The rounding of transformers' chunked rule grows with its chunks. At its own 64 it is 1e-4, with no tree at all.
+    padded = recurrent._run_padded
+    monkeypatch.setattr(recurrent, "_run_padded", lambda rule, *inputs: padded(partial(rule, chunk_size=16), *inputs))
     forget_checks()
     model, pairs = tiny_model("qwen3_next", seed), random_pairs(seed, count=10, longest_piece=[2, 80][seed // 2])
     assert Scorer(model).layout == "tree"
     logprobs = tree_logprobs(model, pairs)
-    # The reference is the recurrence itself, token by token. On long rows, transformers' chunked form is 1e-4 from it.
+    forget_checks()
+    # The reference is the recurrence itself, token by token.
     stepwise = inspect.unwrap(modeling_qwen3_next.torch_recurrent_gated_delta_rule)
     monkeypatch.setattr(modeling_qwen3_next, recurrent.DELTA_RULE, stepwise)
     assert_exact(model, pairs, logprobs)
