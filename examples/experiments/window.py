@@ -77,6 +77,7 @@ def long_share(run, last_step=EARLY_STEPS):
 
 PACE = {
     "Steps per minute": (steps_per_minute, ".1f"),
+    "Seconds to step 10": (lambda run: run["steps"][:10][-1]["at"], ".0f"),
     "Seconds for the run": (lambda run: run["steps"][-1]["at"], ".0f"),
     "Trainer idle": (idle_share, ".0%"),
     "Seconds per step": (lambda run: fmean(step["seconds"] for step in run["steps"]), ".1f"),
