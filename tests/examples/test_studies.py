@@ -96,7 +96,7 @@ def test_the_windows_figures_agree_with_ones_worked_out_by_hand(script):
     assert [window.long_share(run, step) for step in (1, 2)] == [0, 0.25]
 
 
-@pytest.mark.parametrize("name", ["losses", "rates"])
+@pytest.mark.parametrize("name", ["losses", "rates", "window", "parallel", "context", "schema"])
 def test_the_page_has_the_tables_that_the_saved_results_give(script, monkeypatch, capsys, tmp_path, name):
     shutil.copytree(ROOT / "docs/studies", tmp_path, dirs_exist_ok=True)
     monkeypatch.setattr(sys, "argv", [name, "--results", str(tmp_path), "--report"])
